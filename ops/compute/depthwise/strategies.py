@@ -37,6 +37,7 @@ from .filter import Layout, pack_filter
 
 _MAX_ACCUMULATORS = 16  # With more, LLVM spills as it overlaps one k-group with the next.
 _MAX_PIXELS = 8  # This limit on a tile's pixels is an estimate.
+_MAX_STREAMED_ROWS = 3  # A taller filter has too many loads for a tile of one pixel.
 _TYPICAL_WIDTH = 56  # This stands in for a variable output width when the tile is chosen.
 # Pixels that are a multiple of this many lines apart fall into few sets of the level 1 cache. On
 # Arm, the wide blocks that avoid the harm lose as often as they win.
@@ -140,8 +141,7 @@ class TiledStrategy(Strategy):
         tier, width, widest = problem.tier, self.width, problem.lattices[0]
         dot, block, interleave_step, k_groups = self.filter.layout
         _, pixels = _best_tile(problem.target, dot, width, problem.channels, k_groups, block)
-        if dot.is_float and _waits_for_dram(problem):
-            pixels = 1
+        self.waits_for_dram = dot.is_float and _waits_for_dram(problem)
         self.tile = DepthwiseTile(pixels, block, k_groups, int(width.taps), int(width.stride))
         self.reading_cycles = estimate(problem.source.size) / tier.lanes
         self.interleaves = dot.kr > 1 or dot.activation != problem.source.dtype
@@ -195,7 +195,8 @@ class TiledStrategy(Strategy):
         image: ImageArgs,
         region: RegionArgs,
     ) -> None:
-        most = self.tile.pixels
+        is_fused = epilogue.target.tensor in emitter.scratch_offsets  # Its output stays cached.
+        most = 1 if self.waits_for_dram and not is_fused else self.tile.pixels
         layout = self.filter.layout
         margins = self.problem.margins
         # A tile must fit in the row, so a narrow row takes a narrower one.
@@ -292,12 +293,15 @@ class SlidingStrategy(Strategy):
 
 
 def _waits_for_dram(problem: Problem) -> bool:
-    """Whether a short filter runs along one row that outgrows the caches of an Arm core.
+    """Whether a short filter runs over an image that outgrows the caches of an Arm core.
 
     A tile of one pixel then wins, since it reads and writes memory in order. The core's prefetcher
-    follows that, and write streaming spares it from reading the output's lines.
+    follows that, and write streaming spares it from reading the output's lines. An in-order core
+    would wait for the further loads of a filter that has several rows.
     """
-    is_short = problem.is_one_row and int(problem.typical.taps) <= TAPS_IN_REGISTERS
+    rows = 1 if problem.is_one_row else problem.filter_height
+    most_rows = 1 if problem.target.costs.in_order else _MAX_STREAMED_ROWS
+    is_short = rows <= most_rows and int(problem.typical.taps) <= TAPS_IN_REGISTERS
     return problem.tier.is_arm and is_short and problem.outgrows_caches
 
 

@@ -7,6 +7,8 @@ from machines import pose_as_small_machine
 from models import SAME, VALID, Model, random_quantization, random_values
 from oracle import accelerated, assert_same, check, left_to_runtime, reference, run, steps_of
 
+from tflite_accel.system import host
+
 pytestmark = pytest.mark.every_tier  # The edges of tiles differ by tier.
 
 TYPES = pytest.mark.parametrize("dtype", ["float32", "uint8", "int8"])
@@ -284,12 +286,14 @@ def test_one_long_row(tier, dtype, is_depthwise, case, rng):
 
 @pytest.mark.tiers(where=lambda tier: tier.is_arm)
 @pytest.mark.parametrize("stride", [1, 2])
-def test_a_row_that_outgrows_the_caches_goes_pixel_by_pixel(monkeypatch, stride, rng):
+@pytest.mark.parametrize(("size", "taps"), [((1, 301), (1, 5)), ((17, 19), (3, 3))])
+def test_a_layer_that_outgrows_the_caches_goes_pixel_by_pixel(monkeypatch, size, taps, stride, rng):
+    monkeypatch.setattr(host, "in_order", lambda: False)
     pose_as_small_machine(monkeypatch, level2_bytes=16 << 10, level3_bytes=0)
-    model, source, inputs = image(rng, "float32", (1, 1, 301, 48))
-    built = model.build(layers.depthwise(model, rng, source, (1, 5), stride))
+    model, source, inputs = image(rng, "float32", (1, *size, 48))
+    built = model.build(layers.depthwise(model, rng, source, taps, stride))
     check(built, inputs=inputs, threads=2)
-    assert "pixels=1, width=16" in str(steps_of(built)[0].kernels)
+    assert "pixels=1," in str(steps_of(built)[0].kernels)
 
 
 @TYPES
