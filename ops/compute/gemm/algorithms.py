@@ -142,9 +142,11 @@ class InnerProduct(Algorithm[GemmLayer, Dot]):
     def cost(self, layer: GemmLayer) -> float:
         """Return the cycles for one matrix."""
         # Constant weights are laid out once for all shapes. If their channels fill a vector, this
-        # layout would suit only the shapes with few rows.
+        # layout would suit only the shapes with few rows. Just one vector of them still gains if
+        # the default Dot must first widen its bytes.
         is_packed_at_load = not layer.packing_cycles
-        if is_packed_at_load and layer.channels >= layer.target.tier.lanes:
+        widens = not (layer.dot.is_float or layer.dot.is_bytewise)
+        if is_packed_at_load and layer.channels >= layer.target.tier.lanes + widens:
             return UNPROFITABLE
         return _matrix_cycles(layer, self.build(layer))
 

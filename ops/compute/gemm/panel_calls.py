@@ -10,6 +10,7 @@ from ...core.buffers import ALIGNMENT
 from ...core.elements import INT8, INT16, INT32, UINT8, limits
 from ...core.sizes import Span, ceil_div, fixed_or, provably, round_up, varies
 from ...core.tensor import SCRATCH, Ref
+from ...numerics.nibbles import NIBBLES
 from ...target.cores import Lookahead
 from ...target.tiers import Target
 from ..emitter import Emitter
@@ -208,7 +209,8 @@ class PanelCalls:
         """
         layout = self.layout
         is_one_tile = shape.height == 1 or provably(rows <= shape.height)
-        widens_in_registers = is_one_tile and self.channel_layout.depth <= _MAX_DEPTH_TIMES_16
+        may_overflow = layout.dtype == NIBBLES and self.channel_layout.depth > _MAX_DEPTH_TIMES_16
+        widens_in_registers = is_one_tile and not may_overflow
         if not layout.is_compressed or widens_in_registers:
             prefetch = self._prefetch(shape, rows, weights, panel_size)
             yield ReadyPanels(part, weights, panel_size, prefetch)

@@ -219,6 +219,15 @@ def test_compressed_weights_stay_compressed(kind, dequantized, rows, bits, rng):
 
 
 @pytest.mark.native
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+def test_one_very_deep_row_widens_bytes_in_its_registers(tier, dtype, rng):
+    model = Model()
+    source = model.input((1, 70_001), dtype, **random_quantization(rng, dtype))
+    built = model.build(layers.fully_connected(model, rng, source, 19))
+    check(built, tier)
+    assert "widen k_group" not in str([step.kernels for step in steps_of(built, tier)])
+
+
 def test_the_producer_finds_min_and_max_and_the_tensor_is_quantized_once(rng):
     model = Model()
     source = model.input((1, 20, 20, 16), "float32")
