@@ -17,8 +17,8 @@ from .portable import EXPONENT_ROUNDER, Grid, Isa, Multiplier
 from .vector import Pointer, Value, call, concatenate, math, minimum, pinned, scalar, select, unify
 
 # An AVX-512 intrinsic ends with a mask of lanes and a rounding mode. This mode is the thread's own.
-_BEYOND_DOUBLED_BYTES = 512  # Half of this saturates a byte, from any zero point.
 _CURRENT_ROUNDING = 4
+_BEYOND_DOUBLED_BYTES = 512  # Half of this saturates a byte, from any zero point.
 
 
 class RowByRow(Multiplier):

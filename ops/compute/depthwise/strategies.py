@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from ...core.algebra import Size, estimate
 from ...core.buffers import ALIGNMENT, SLACK
 from ...core.elements import INT16, is_quantized
 from ...core.sizes import ceil_div, fixed_or, product, round_up
-from ...core.tensor import SCRATCH, Tensor
+from ...core.tensor import SCRATCH, Ref, Tensor
 from ...target.dots import SMLAL_BYTES, VPMADDWD, VPMADDWD_SINGLE, Dot
 from ...target.tiers import Target, Tier
 from ..emitter import Emitter
@@ -195,8 +195,8 @@ class TiledStrategy(Strategy):
         image: ImageArgs,
         region: RegionArgs,
     ) -> None:
-        is_fused = epilogue.target.tensor in emitter.scratch_offsets  # Its output stays cached.
-        most = 1 if self.waits_for_dram and not is_fused else self.tile.pixels
+        stays_cached = cast(Ref, epilogue.target).tensor in emitter.scratch_offsets
+        most = 1 if self.waits_for_dram and not stays_cached else self.tile.pixels
         layout = self.filter.layout
         margins = self.problem.margins
         # A tile must fit in the row, so a narrow row takes a narrower one.

@@ -11,7 +11,7 @@ has one more row or column, which holds a zero point in every lane. Its sums are
 the others.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -46,6 +46,15 @@ _BLOCK = 4  # This many accumulators fill 128 bits.
 
 def _transposed(grid: Grid) -> Grid:
     return [list(line) for line in zip(*grid)]
+
+
+def _one_ahead(loads: Iterator[Value]) -> Iterator[Value]:
+    """Yield each vector only once the next one has been loaded."""
+    current = next(loads)
+    for following in loads:
+        yield current
+        current = following
+    yield current
 
 
 def _sums_across_lanes(vectors: Sequence[Value]) -> Value:
@@ -117,11 +126,11 @@ class _InnerProducts:
         register_class = "w" if self.isa.tier.architecture == "aarch64" else "v"
         lines = []
         # Zero times an infinity is not zero, so floats are masked on both sides.
-        loaded = (operand(load, self.dot.is_float) for load in passing_side)
-        following = next(loaded)
-        for line in lines_before:
-            # An in-order core would wait for a vector that was loaded just before its use.
-            passing, following = following, next(loaded, following)
+        loaded: Iterator[Value] = (operand(load, self.dot.is_float) for load in passing_side)
+        # An in-order core would wait for each load. AVX2's tiles have no register to spare.
+        if self.isa.tier.is_arm:
+            loaded = _one_ahead(loaded)
+        for passing, line in zip(loaded, lines_before):
             pairs = [(one, passing) if holds_lefts else (passing, one) for one in held]
             updated = [self.multiplier.accumulate(total, *pair) for total, pair in zip(line, pairs)]
             # Otherwise LLVM hoists the loads, and then spills the accumulators.
