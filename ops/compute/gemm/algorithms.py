@@ -148,6 +148,9 @@ class InnerProduct(Algorithm[GemmLayer, Dot]):
         widens = not (layer.dot.is_float or layer.dot.is_bytewise)
         if is_packed_at_load and layer.channels >= layer.target.tier.lanes + widens:
             return UNPROFITABLE
+        # In floats an in-order core gains little over its own loop, and loses much on cache misses.
+        if is_packed_at_load and layer.dot.is_float and layer.target.costs.in_order:
+            return UNPROFITABLE
         return _matrix_cycles(layer, self.build(layer))
 
     def baseline(self, layer: GemmLayer, default: Algorithm[GemmLayer, Dot]) -> float:
@@ -178,6 +181,8 @@ class InnerProduct(Algorithm[GemmLayer, Dot]):
             return limits
         columns = target.costs.gemm.inner_product_streams
         rows = 2 * columns
+        if layer.channels < target.tier.lanes and layer.rows > rows:
+            columns = limits.weights  # So few columns stay cached while the rows stream past.
         # If the rows leave the level 1 cache between two panels, both operands are streams.
         is_evicted = layer.channels > columns and rows * nbytes > target.memory.level1_bytes
         if is_evicted and target.costs.in_order:

@@ -12,6 +12,7 @@ from planning import watching
 from processes import own_process
 
 from tflite_accel.delegate import boards
+from tflite_accel.system import host
 
 pytestmark = pytest.mark.every_tier
 
@@ -87,11 +88,15 @@ def test_one_row_of_attention_packs_nothing_at_any_length(compare, dtype, rng):
     assert len(seen.plans) == 2
 
 
-def test_one_output_channel_chooses_it_and_many_do_not(compare, rng):
+@pytest.mark.parametrize("in_order", [False, True])
+def test_only_few_float_channels_choose_it_on_an_out_of_order_core(
+    compare, monkeypatch, in_order, rng
+):
+    monkeypatch.setattr(host, "in_order", lambda: in_order)
     for channels in (1, 64):
         with watching() as seen:
             compare(*fully_connected(rng, "float32", 40, 256, channels))
-        assert is_inner_product(seen) == (channels == 1)
+        assert is_inner_product(seen) == (channels == 1 and not in_order)
 
 
 def test_an_infinity_in_the_overlapped_lanes_counts_once(compare, force):
