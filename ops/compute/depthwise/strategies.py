@@ -37,7 +37,9 @@ from .filter import Layout, pack_filter
 
 _MAX_ACCUMULATORS = 16  # With more, LLVM spills as it overlaps one k-group with the next.
 _MAX_PIXELS = 8  # This limit on a tile's pixels is an estimate.
-_MAX_STREAMED_ROWS = 3  # A taller filter has too many loads for a tile of one pixel.
+# In an image, a tile of one pixel has too many loads with more rows, and too little work with fewer
+# channels.
+_MAX_STREAMED_ROWS, _MIN_STREAMED_CHANNELS = 3, 32
 _TYPICAL_WIDTH = 56  # This stands in for a variable output width when the tile is chosen.
 # Pixels that are a multiple of this many lines apart fall into few sets of the level 1 cache. On
 # Arm, the wide blocks that avoid the harm lose as often as they win.
@@ -302,7 +304,8 @@ def _waits_for_dram(problem: Problem) -> bool:
     rows = 1 if problem.is_one_row else problem.filter_height
     most_rows = 1 if problem.target.costs.in_order else _MAX_STREAMED_ROWS
     is_short = rows <= most_rows and int(problem.typical.taps) <= TAPS_IN_REGISTERS
-    return problem.tier.is_arm and is_short and problem.outgrows_caches
+    is_wide = problem.is_one_row or problem.channels >= _MIN_STREAMED_CHANNELS
+    return problem.tier.is_arm and is_short and is_wide and problem.outgrows_caches
 
 
 def _choose_interleave_step(
