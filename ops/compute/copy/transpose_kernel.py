@@ -65,7 +65,7 @@ def _staged(first: Pointer, step: Operand, count: int) -> Pointer:
     return copy
 
 
-def transpose(isa: Isa, unit: int, down: int, across: int, is_staged: bool = False) -> LoopNest:
+def _transpose(isa: Isa, unit: int, down: int, across: int, is_staged: bool) -> LoopNest:
     """Build the transpose that shuffles squares of 128-bit vectors.
 
     A wider register holds such a vector from each of two squares that lie side by side.
@@ -103,8 +103,12 @@ def transpose(isa: Isa, unit: int, down: int, across: int, is_staged: bool = Fal
     return over_planes(down, partial(copy_lines, down), row_of_squares)
 
 
+def transpose(isa: Isa, unit: int, down: int, across: int) -> LoopNest:
+    return _transpose(isa, unit, down, across, is_staged=False)
+
+
 def staged_transpose(isa: Isa, unit: int, down: int, across: int) -> LoopNest:
-    return transpose(isa, unit, down, across, is_staged=True)
+    return _transpose(isa, unit, down, across, is_staged=True)
 
 
 def deinterleave(isa: Isa, unit: int, down: int, across: int) -> LoopNest:
