@@ -41,7 +41,7 @@ CASES = [
     case("winograd_4x4", "float32", (1, 3, 2, 17), conv(3, 19), "point_count=36"),
     case("winograd_4x4", "int8", (1, 3, 5, 17), conv(3, 19), "point_count=36"),
     case("winograd_2x2", "float32", (1, 24, 24, 32), conv(3, 32), "point_count=16"),
-    case("winograd_2x2", "uint8", (2, 1, 3, 17), conv(3, 19), "point_count=16"),
+    case("winograd_2x2", "uint8", (2, 2, 3, 17), conv(3, 19), "point_count=16"),
     case("winograd_2x2", "int16", (1, 5, 3, 17), conv(3, 19), "point_count=16"),
     case(
         "zero_skipping",
