@@ -228,6 +228,7 @@ def test_one_very_deep_row_widens_bytes_in_its_registers(tier, dtype, rng):
     assert "widen k_group" not in str([step.kernels for step in steps_of(built, tier)])
 
 
+@pytest.mark.native
 def test_the_producer_finds_min_and_max_and_the_tensor_is_quantized_once(rng):
     model = Model()
     source = model.input((1, 20, 20, 16), "float32")

@@ -293,7 +293,10 @@ def test_a_layer_that_outgrows_the_caches_goes_pixel_by_pixel(monkeypatch, size,
     model, source, inputs = image(rng, "float32", (1, *size, 48))
     built = model.build(layers.depthwise(model, rng, source, taps, stride))
     check(built, inputs=inputs, threads=2)
-    assert "pixels=1," in str(steps_of(built)[0].kernels)
+    kernels = str(steps_of(built)[0].kernels)
+    assert "pixels=1," in kernels
+    if size[0] == 1:  # A single row also reads whole cache lines.
+        assert "pixels=1, width=16" in kernels
 
 
 @TYPES
