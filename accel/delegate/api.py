@@ -21,8 +21,9 @@ class Delegate:
 
     def __init__(self, options: Mapping[str, object] | None = None, **named: object) -> None:
         given = [*(options or {}).items(), *named.items()]
-        self._address, self._state = callbacks.lease_struct(self._configure(given))
-        weakref.finalize(self, callbacks.return_struct, self._address).atexit = False
+        checked = self._configure(given)
+        self._address, self._state = callbacks.lease_struct(checked)
+        weakref.finalize(self, callbacks.return_struct, self._address, checked).atexit = False
 
     def report(self) -> Report:
         """Return what was claimed, fused and declined in this delegate's live interpreters."""

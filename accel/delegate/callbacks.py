@@ -42,7 +42,8 @@ from .subgraph import Subgraph
 
 _KERNEL_NAME = abi.immortal(b"tflite-accel")
 
-_states: dict[int, DelegateState] = {}  # They go by the address of the struct.
+# These go by the address of the struct. One whose delegate has died keeps only the options.
+_states: dict[int, DelegateState | Options] = {}
 _spare_structs: dict[Options, list[int]] = defaultdict(list)
 # These go by `user_data`. A daemon thread may be running one while Python shuts down.
 _partitions: dict[int, Partition] = abi.immortal({})
@@ -59,8 +60,8 @@ def lease_struct(options: Options) -> tuple[int, DelegateState]:
         address = _spare_structs[options].pop()
     except IndexError:
         address = _new_struct(_claim)
-    _states[address] = DelegateState(options)
-    return address, _states[address]
+    state = _states[address] = DelegateState(options)
+    return address, state
 
 
 def _new_struct(prepare: int) -> int:
@@ -68,10 +69,9 @@ def _new_struct(prepare: int) -> int:
     return ctypes.addressof(abi.immortal(struct))
 
 
-def return_struct(address: int) -> None:
-    """Make a dead delegate's struct a spare. It keeps a state, since it may still be called."""
-    options = _states[address].options
-    _states[address] = DelegateState(options)
+def return_struct(address: int, options: Options) -> None:
+    """Make a dead delegate's struct a spare, which may still be called."""
+    _states[address] = options
     _spare_structs[options].append(address)
 
 
@@ -110,6 +110,8 @@ def _callback(result: Any, *parameters: Any) -> Callable[..., int]:
 def _claim(context: abi.Context, delegate: int) -> None:
     """Choose a subgraph's nodes, and have the runtime replace them by partitions."""
     state = _states[delegate]
+    if isinstance(state, Options):
+        state = _states[delegate] = DelegateState(state)
     try:
         require_known_layout(context)
     except Unsupported as reason:

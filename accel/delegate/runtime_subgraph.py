@@ -12,7 +12,13 @@ from ..jit.imports import late_import
 from ..ops.core.errors import require
 from ..ops.target.tiers import Target
 from ..tflite import abi
-from ..tflite.contexts import prepare_functions, preview_partitions, resizable_shapes, using
+from ..tflite.contexts import (
+    prepare_functions,
+    preview_partitions,
+    resizable_shapes,
+    runtime_of,
+    using,
+)
 from ..tflite.internals.origin import Origin
 
 if TYPE_CHECKING:
@@ -57,7 +63,7 @@ class RuntimeSubgraph:
         # Subgraphs with the same identity share a claim. Sizes are quicker to read than shapes, and
         # if only the shapes differ, the claim holds as it would after a resize.
         sizes = abi.tensor_words(context, abi.Tensor.bytes.offset).tobytes()
-        self.identity = self._name and (self._name, in_loop, keeps_all, sizes)
+        self.identity = self._name and (self._name, runtime_of(context), in_loop, keeps_all, sizes)
         self._key = ""
         self._is_ahead = False
 
@@ -102,15 +108,18 @@ class RuntimeSubgraph:
     def require_as_loaded(self) -> None:
         self.origin.require_as_loaded()
 
-    def confirms(self, claim: Claim) -> bool:
+    def confirms(self, claim: Claim, is_same_runtime: bool = False) -> bool:
         """Whether a stored claim holds here.
 
         The runtime's version and options may make it partition the nodes otherwise, another
         delegate may have the variables, and the C library may give other tables.
         """
         context = self.context
-        if any(preview_partitions(context, nodes) != was for nodes, was in claim.previews.items()):
-            return False
+        for nodes, subsets in claim.previews.items():
+            # No option changes the one partition that all of a subgraph's nodes make.
+            is_settled = is_same_runtime and len(nodes) == len(claim.nodes)
+            if not is_settled and preview_partitions(context, nodes) != subsets:
+                return False
         if claim.variables:
             variable_memory = late_import("delegate.variable_memory")
             if not variable_memory.can_take(context, claim.variables):

@@ -140,7 +140,7 @@ class DelegateState:
         model = None if is_watched else source.recent
         lease = leases.take(model.spare_leases, source.identity, target) if model else None
         cached, reason = None, ""
-        if lease and source.confirms(lease.claim):
+        if lease and source.confirms(lease.claim, is_same_runtime=True):
             source.shapes = lease.shapes
             lease.resume_threads()
         else:

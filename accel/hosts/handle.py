@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any
 
 from .fallback import Fallback
+
+
+def _forwarded(name: str) -> property:
+    return property(attrgetter(f"_fallback.native.{name}"))
 
 
 class Handle:
@@ -15,6 +20,17 @@ class Handle:
     thread has under way. So those must refer to the handle, but a traceback's frames must not.
     That is why each method deletes `self`, and why the work is done in a separate `Fallback`.
     """
+
+    # `get_input_details` calls these for each tensor, and `__getattr__` is ten times slower.
+    InputIndices = _forwarded("InputIndices")
+    OutputIndices = _forwarded("OutputIndices")
+    TensorName = _forwarded("TensorName")
+    TensorSize = _forwarded("TensorSize")
+    TensorSizeSignature = _forwarded("TensorSizeSignature")
+    TensorType = _forwarded("TensorType")
+    TensorQuantization = _forwarded("TensorQuantization")
+    TensorQuantizationParameters = _forwarded("TensorQuantizationParameters")
+    TensorSparsityParameters = _forwarded("TensorSparsityParameters")
 
     def __init__(self, fallback: Fallback) -> None:
         self._fallback = fallback

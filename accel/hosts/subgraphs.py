@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import re
 import weakref
 
@@ -13,6 +14,7 @@ from ..tflite.internals.origin import Origin
 
 # Operators that may remember something between runs. Only custom ones have lower-case letters.
 _STATEFUL = re.compile("VAR|CALL_ONCE|LSTM|RNN|SVDF|HASHTABLE|RANDOM|MULTINOMIAL|RNG|[a-z]")
+_is_stateful = functools.lru_cache(maxsize=256)(_STATEFUL.search)
 
 
 class Subgraphs:
@@ -39,7 +41,7 @@ class Subgraphs:
         if self._origin is None and subgraph.origin.is_file:
             self._origin = subgraph.origin
         names = {node.name for node in subgraph.claim.nodes.values()}
-        self.has_state |= any(map(_STATEFUL.search, names))
+        self.has_state |= any(map(_is_stateful, names))
 
     @property
     def is_file_unchanged(self) -> bool:
