@@ -166,6 +166,7 @@ class Program:
         registers[:] = linked.registers
         registers[REGISTERS_BASE] = base = address_of(registers)
         self.bind_variables(persistent)
+        self._relocation: Relocation | None = None
 
         self.record = record = records(PROGRAM)
         self.address = address_of(record)
@@ -186,10 +187,13 @@ class Program:
 
     def relocate(self, relocation: Relocation) -> None:
         """Read the constants that lie in some memory from its copy instead."""
+        if relocation == self._relocation:  # A program tends to load the same `bytes` each time.
+            return
         start, nbytes, target = relocation
         for address, register in self._linked.constants:
             if start <= address < start + nbytes:
                 self.registers[register] = address - start + target
+        self._relocation = relocation
 
     def holds_for(self, request: Request) -> bool:
         """Run the shape code on a request, as `prepare` does, and return whether it passes."""
