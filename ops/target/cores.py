@@ -191,6 +191,7 @@ CORTEX_A53 = CORTEX_A72._replace(
         sum_across_lanes=4,
         inner_product_scale=2,
         transposing=7,
+        gathering=5,
         matrix_vector_parts=2,
         inner_product_streams=2,
     ),

@@ -34,7 +34,7 @@ A run is a series of panels of one width, and so of one kernel. A matrix may hav
 single panel, for the channels that the first leaves over.
 
 `algorithms.py` chooses the inner loop, `tiling.py` the tile's shape, and `panels.py` the Dot.
-`runtime_packing.py` packs weights that are not constant, and `batched.py` loops over many pairs of
-matrices. `amx_kernel.py` replaces the loops from the panel inward for AMX, and
-`inner_product_kernel.py` for weights that `unpacked.py` leaves as they are.
+`runtime_packing.py` packs weights that are not constant, unless `unpacked.py` can leave them as
+they are. `batched.py` loops over many pairs of matrices. `amx_kernel.py` replaces the loops from
+the panel inward for AMX, and `inner_product_kernel.py` for vectors that run along the depth.
 """

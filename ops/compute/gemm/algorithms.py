@@ -30,7 +30,7 @@ from .tiling import LONG_STREAM_BYTES, best_height, matrix_cycles
 _MAX_STATIONARY_DEPTH = 32  # A deeper panel does not fit the registers.
 # Fewer rows would not repay the loading of a whole panel. This is an estimate.
 _MIN_STATIONARY_ROWS = 32
-_SHORTEST_VECTOR_BYTES = 16
+_SHORTEST_VECTOR = 4  # An inner product loads at least this many elements at a time.
 _IN_ORDER_DOTS = {FMLA: FMLA_IN_ORDER, SADALP: SADALP_IN_ORDER}
 
 
@@ -136,8 +136,7 @@ class InnerProduct(Algorithm[GemmLayer, Dot]):
         source, weights = layer.operands
         in_bytes = source.dtype in BYTES and weights.dtype in BYTES
         in_floats = source.dtype == weights.dtype == layer.target.tier.floats.weight == FLOAT32
-        is_long_enough = layer.segment_length * source.dtype.itemsize >= _SHORTEST_VECTOR_BYTES
-        return (in_bytes or in_floats) and is_long_enough
+        return (in_bytes or in_floats) and layer.segment_length >= _SHORTEST_VECTOR
 
     def cost(self, layer: GemmLayer) -> float:
         """Return the cycles for one matrix."""

@@ -95,6 +95,8 @@ class RightArgs(Arguments):
     panels: Integer
     panel_size: Integer
     unpacked: UnpackedArgs | None = None
+    # If given, each panel is some columns of a row-major matrix, whose rows lie this far apart.
+    row_stride: MaybeInteger = ABSENT
 
 
 class OutlierArgs(Arguments):

@@ -11,12 +11,14 @@ an interval. The other applies a scale after each quantization block of the weig
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 from ...core.buffers import ALIGNMENT
 from ...core.elements import FLOAT32, INT32, INT64, UINT8
+from ...core.sizes import ceil_div
 from ...numerics.nibbles import NIBBLES
 from ...simd.loops import quotient, repeat_if_any
 from ...simd.nibbles import NibbleKGroups
@@ -56,6 +58,31 @@ class _StationaryWeights(Pointer):
         return self.loaded[self.start // lanes]
 
 
+class _MatrixColumns(Pointer):
+    """A Pointer to a panel that is `width` columns of a row-major matrix.
+
+    Offsets count as in a packed panel, whose k-groups have `k_group_size` weights. They must be
+    known at compile time. No load goes past the last column.
+    """
+
+    def __init__(self, corner: Pointer, row_stride: Value, width: int, k_group_size: int) -> None:
+        super().__init__(corner.ir, corner.dtype)
+        self.corner, self.row_stride = corner, row_stride
+        self.width, self.k_group_size = width, k_group_size
+        self.offset = 0
+
+    def __add__(self, offset: Operand) -> Pointer:
+        assert isinstance(offset, int)
+        moved = copy.copy(self)
+        moved.offset += offset
+        return moved
+
+    def load(self, lanes: int = 0) -> Value:
+        row, column = divmod(self.offset, self.k_group_size)
+        start = self.corner + row * self.row_stride + column
+        return start.load(min(lanes, self.width - column)).resized(lanes)
+
+
 def row_starts(left: LeftArgs, row: Value, row_numbers: list[Any]) -> list[Pointer]:
     """Return the address of each row `row + row_numbers[i]`, without any segment's offset."""
     if left.row_offsets:
@@ -65,11 +92,14 @@ def row_starts(left: LeftArgs, row: Value, row_numbers: list[Any]) -> list[Point
 
 
 def lookahead_addresses(
-    args: LookaheadArgs, rows: list[Pointer], weights: Pointer, weight_bytes: int
+    args: LookaheadArgs, rows: list[Pointer], weights: list[Pointer], weight_bytes: int
 ) -> list[Pointer]:
-    """Return what an iteration prefetches: a line for each row, and each line of its weights."""
-    ahead = (weights.view(UINT8) + args.weights_ahead).opaque()
-    lines = [ahead + at for at in range(0, weight_bytes, ALIGNMENT)]
+    """Return what an iteration prefetches: a line for each row, and each line of its weights.
+
+    The weights are `weight_bytes` from each of some addresses.
+    """
+    ahead = [(start.view(UINT8) + args.weights_ahead).opaque() for start in weights]
+    lines = [start + at for start in ahead for at in range(0, weight_bytes, ALIGNMENT)]
     return [row.view(UINT8) + args.rows_ahead for row in rows] + lines
 
 
@@ -108,7 +138,7 @@ class DepthLoop:
         loops: LoopSettings,
         args: GemmCall,
         panel: Value,
-        vectors: int,
+        width: int,
     ) -> None:
         self.isa = isa
         self.multiplier = multiplier
@@ -116,7 +146,8 @@ class DepthLoop:
         self.block, self.loops, self.tail, self.parts = loops
         self.args = args
         self.panel = panel
-        self.vectors = vectors
+        self.width = width
+        self.vectors = vectors = ceil_div(width, isa.lanes)
         self.k_group_size = vectors * isa.lanes * dot.kr  # A panel's k-group has this many weights.
         self.weights = args.right.weights + panel * args.right.panel_size
         self.in_nibbles = args.right.weights.dtype == NIBBLES
@@ -186,13 +217,17 @@ class DepthLoop:
 
     def _panel(self, weights: Pointer) -> Pointer:
         """Return the weights as the multiplier reads them."""
+        if (row_stride := self.args.right.row_stride) is not None:
+            return _MatrixColumns(weights, row_stride, self.width, self.k_group_size)
         if not self.in_nibbles:
             return weights
         return NibbleKGroups(
             self.isa, weights, self.k_group_size, self.dot.weight, self.is_times_16
         )
 
-    def _stored_size(self, k_groups: int) -> int:
+    def _stored_size(self, k_groups: int) -> Any:
+        if (row_stride := self.args.right.row_stride) is not None:
+            return k_groups * row_stride
         return k_groups * self.k_group_size // (2 if self.in_nibbles else 1)
 
     def _moved(self, k_groups: int, starts: list[Pointer], weights: Pointer) -> Any:
@@ -226,9 +261,13 @@ class DepthLoop:
         if prefetch := self.args.prefetch:
             prefetches = [pointer + prefetch.bytes_per_iteration for pointer in prefetches]
         if lookahead := self.args.lookahead:
-            nbytes = self._stored_size(k_groups) * weights.dtype.itemsize
+            if (row_stride := self.args.right.row_stride) is None:
+                pieces, size = [weights], self._stored_size(k_groups)
+            else:
+                pieces, size = [weights + k * row_stride for k in range(k_groups)], self.width
+            nbytes = size * weights.dtype.itemsize
             emitters += [
-                at.prefetch for at in lookahead_addresses(lookahead, starts, weights, nbytes)
+                at.prefetch for at in lookahead_addresses(lookahead, starts, pieces, nbytes)
             ]
         return emitters, prefetches
 

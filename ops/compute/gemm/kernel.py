@@ -173,7 +173,7 @@ def gemm(
 
     @tile
     def multiply_panel(args: GemmCall, panel: Value) -> None:
-        depth = DepthLoop(isa, multiplier, settings, args, panel, vectors)
+        depth = DepthLoop(isa, multiplier, settings, args, panel, width)
         requantization = []
         if dot.loop.stationary_k_groups and args.epilogue.requantization:
             requantization = [

@@ -96,8 +96,15 @@ class Panels(NamedTuple):
     # gives the term that cancels the offset.
     row_sum_panel: Tensor | None = None
     outliers: tuple[Tensor, Tensor] | None = None  # These come from `pack_outliers`.
-    # If the Dot runs along the depth, this views the one tensor as [..., channel, depth].
+    # If the weights are read where they lie, this views the one tensor as [..., channel, depth].
     unpacked: Layout | None = None
+
+    @property
+    def depth_stride(self) -> Size | None:
+        """The stride along the depth, if a tile's vectors lie across unpacked channels."""
+        if not self.unpacked or self.layout.dot.loop.along_depth:
+            return None
+        return self.unpacked.swapped().row_stride
 
     def outlier_args(self, run: int, panel: Size) -> OutlierArgs | None:
         if not self.outliers:

@@ -112,15 +112,16 @@ class PanelCalls:
         self.distances = target.costs.lookahead
         self.patches = blocking.patches
         self.prefetches = blocking.prefetches and not layout.dot.loop.stationary_k_groups
-        self.unpacked = panels.unpacked
+        self.depth_stride = panels.depth_stride
+        # This is set only for an inner product.
+        self.unpacked = panels.unpacked if layout.dot.loop.along_depth else None
         self.parts = _depth_parts(panels, blocking, target)
         if self.parts > 1:  # Such a loop relies on the core's own prefetcher.
             self.distances, self.prefetches = Lookahead(), False
-        if self.unpacked:
-            self.prefetches = False
-            # The core's prefetcher follows long segments, and a window's inputs are mostly cached.
-            if self._segment_bytes >= LONG_STREAM_BYTES or self.patches.tables:
-                self.distances = Lookahead()
+        self.prefetches &= not panels.unpacked
+        # The core's prefetcher follows long segments, and a window's inputs are mostly cached.
+        if self.unpacked and (self._segment_bytes >= LONG_STREAM_BYTES or self.patches.tables):
+            self.distances = Lookahead()
         self.spare_offset = round_up(blocking.scratch, ALIGNMENT)
         self.scratch = blocking.scratch
         self.flush_interval = (
@@ -236,7 +237,10 @@ class PanelCalls:
         rows = round_up(self.distances.rows, tile_bytes) if is_small else self.distances.rows // 2
         # Each unpacked column prefetches for a later panel.
         panel_bytes = shape.width * self._segment_bytes if self.unpacked else 1
-        weights = round_up(self.distances.weights, panel_bytes)
+        weights: Size = round_up(self.distances.weights, panel_bytes)
+        if self.depth_stride is not None:  # The same columns are prefetched in a later row.
+            weights = ceil_div(weights, shape.width * self.layout.dtype.itemsize)
+            weights *= self.depth_stride * self.layout.dtype.itemsize
         return LookaheadArgs(rows_ahead=rows, weights_ahead=weights)
 
     @property

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ...core.algebra import Size, estimate
-from ...core.elements import INT8, INT16, INT32, is_quantized
+from ...core.elements import FLOAT32, INT8, INT16, INT32, is_quantized
 from ...core.sizes import (
     Shape,
     Span,
@@ -31,9 +31,10 @@ from .call import PackPanelsCall
 from .layout import PanelLayout, Panels, lane_channels, lay_out
 from .panels import row_sum_panel
 from .tiling import PanelRun
-from .unpacked import unpacked_panels
+from .unpacked import row_major_panels, unpacked_panels
 
 _SMALLEST_SQUARE = 4  # A depth that whole vectors do not divide is transposed in such squares.
+_ONE_TILE_ROWS = 6  # A single tile reads each weight once, and so cannot repay its packing.
 _TYPICAL_CHANNELS = 256  # This stands in for a variable number, when the algorithm is chosen.
 
 
@@ -71,7 +72,7 @@ def _choose_dot(tier: Tier, weights: Weights, left: Tensor, depth: Size) -> Dot:
 def pack_at_run_time(
     target: Target, weights: Weights, source: RuntimeMatrices, rows: int
 ) -> Panels:
-    """Return the panels, and append the steps that fill them to `weights.steps`."""
+    """Return the panels, and append any steps that fill them to `weights.steps`."""
     tier = target.tier
     matrices, channels, depth = source.shape
     dot = _choose_dot(tier, weights, source.left, depth)
@@ -92,6 +93,9 @@ def pack_at_run_time(
         chosen = choose(RUNTIME_ALGORITHMS, layer, target.algorithm).build(layer)
         if chosen.loop.along_depth:
             return unpacked_panels(target, chosen, columns, 1, rows)
+    in_floats = weights.tensor.dtype == dot.weight == FLOAT32
+    if in_floats and has_rows(source.right) and rows <= _ONE_TILE_ROWS and not varies(channels):
+        return row_major_panels(target, dot, source.right, rows)
     weight_offset = weights.tensor.zero_point if dot.is_bytewise else 0
     layout = lay_out(target, dot, dot.weight, rows, (channels, 1, depth), weight_offset)
     widths = [round_up(run.width, tier.lanes) for run in layout.runs]

@@ -321,6 +321,7 @@ class Gemm(WeightedStep):
                 panels=panels,
                 panel_size=ready.panel_size,
                 unpacked=self.calls.unpacked_args(*self.zero_points, columns),
+                row_stride=self.panels.depth_stride,
             )
             gemm = GemmCall(
                 epilogue=epilogue,

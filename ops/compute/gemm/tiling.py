@@ -54,10 +54,10 @@ def plan_runs(
     tier = target.tier
     if dot.packing.is_amx:
         width = _AMX_PANEL_VECTORS * tier.lanes
-        return _runs(channels, width, channels // width)
+        return runs_of(channels, width, channels // width)
     if dot.loop.along_depth:
         width = max(tier.lanes, tier.registers // 4)
-        return _runs(channels, width, channels // width)
+        return runs_of(channels, width, channels // width)
     max_vectors = 6 if tier.is_arm else 4
     if target.threads > 1 and rows < 4 * _MAX_TILE_ROWS * target.threads:
         # With few rows the threads divide the panels among them, so each thread needs two or so.
@@ -80,7 +80,7 @@ def plan_runs(
         # The leftover channels become a narrower panel, or join the last whole one in a wider one.
         for panels in {channels // width, max(channels // width - 1, 0)}:
             if channels - panels * width <= max_vectors * tier.lanes:
-                candidates.append(_runs(channels, width, panels))
+                candidates.append(runs_of(channels, width, panels))
 
     def panel_cycles(width: int) -> float:
         nbytes = width * k_groups * dot.kr * dot.weight.itemsize
@@ -109,7 +109,8 @@ def matrix_cycles(target: Target, dot: Dot, rows: int, channels: int, k_groups: 
     )
 
 
-def _runs(channels: int, width: int, panels: int) -> tuple[PanelRun, ...]:
+def runs_of(channels: int, width: int, panels: int) -> tuple[PanelRun, ...]:
+    """Return so many panels of this width, and one more for any channels that are left."""
     parts = PanelRun(width, panels), PanelRun(channels - panels * width, 1, panels * width)
     return tuple(run for run in parts if run.width and run.panels)
 

@@ -1,7 +1,8 @@
-"""The right operand of an inner-product GEMM, which is read as [matrix, channel, depth].
+"""A GEMM's right operand that is read where it lies. A panel is just some neighbouring channels.
 
-That is how models store filters, so weights that arrive at run time are read where they lie. A
-panel is just some neighbouring channels. `inner_product_kernel.py` has the loops.
+An inner product reads [matrix, channel, depth], which is how models store filters.
+`inner_product_kernel.py` has its loops. The ordinary kernel can read floats as [matrix, depth,
+channel], which is how attention has its values.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import numpy as np
 
 from ...core.buffers import Array
 from ...core.elements import INT64
-from ...core.sizes import capacity
+from ...core.sizes import capacity, fixed_or, product
 from ...core.tensor import constant
 from ...target.dots import Dot
 from ...target.tiers import Target
@@ -20,6 +21,9 @@ from ..copy.layout import Layout
 from ..weighted.step import ChannelLayout
 from ..weighted.weights import Weights
 from .layout import Panels, lane_channels, lay_out
+from .tiling import runs_of, variable_width
+
+_INDEPENDENT_VECTORS = 8  # Two multiplies start in each cycle, and each takes four.
 
 
 def unpacked_panels(
@@ -33,6 +37,24 @@ def unpacked_panels(
     entries = channels if isinstance(channels, int) else capacity(channels) + layout.runs[0].width
     channel_layout = ChannelLayout(None, dot, lane_channels(groups, entries, target.tier.lanes))
     return Panels(layout, channel_layout, [matrices.tensor], unpacked=matrices)
+
+
+def row_major_panels(target: Target, dot: Dot, matrices: Layout, rows: int) -> Panels:
+    """Return panels that view `matrices`, whose last two axes are the depth and the channels.
+
+    A panel spans whole cache lines of each row. On x86 a single row takes a wider one, whose
+    accumulators hide the latency of the multiplies, if that leaves a panel for each thread.
+    """
+    tier = target.tier
+    *batches, _, channels = matrices.shape
+    width, wide = variable_width(tier), _INDEPENDENT_VECTORS * tier.lanes
+    columns = fixed_or(product(batches), 1) * int(channels)
+    if rows == 1 and not tier.is_arm and columns >= wide * target.threads:
+        width = wide
+    runs = runs_of(int(channels), width, int(channels) // width)
+    panels = unpacked_panels(target, dot, matrices.swapped(), 1, rows)
+    layout = panels.layout._replace(runs=runs, panel_count=sum(run.panels for run in runs))
+    return panels._replace(layout=layout)
 
 
 def unpacked_filter(

@@ -214,7 +214,7 @@ def point_gemms(
         if args.lookahead:
             _, starts, weights = state
             nbytes = dot.loop.unroll * dot.kr * width * dot.weight.itemsize
-            for address in lookahead_addresses(args.lookahead, starts, weights, nbytes):
+            for address in lookahead_addresses(args.lookahead, starts, [weights], nbytes):
                 address.prefetch()
         accumulators, starts, weights = advance(dot.loop.unroll, state)
         return accumulators, [row.opaque() if args.lookahead else row for row in starts], weights

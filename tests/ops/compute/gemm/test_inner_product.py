@@ -16,8 +16,8 @@ from tflite_accel.system import host
 
 pytestmark = pytest.mark.every_tier
 
-# A case is rows, a depth and channels. Vectors have 16 to 64 bytes, and panels 4 to 16 channels.
-CASES = [(1, 16, 1), (9, 47, 3), (2, 128, 8), (21, 203, 13), (1, 130, 37)]
+# A case is rows, a depth and channels. Vectors have 4 to 64 bytes, and panels 4 to 16 channels.
+CASES = [(1, 16, 1), (9, 47, 3), (2, 128, 8), (21, 203, 13), (1, 130, 37), (2, 5, 19), (1, 12, 9)]
 TYPES = pytest.mark.parametrize("dtype", ["float32", "int8", "uint8"])
 
 
