@@ -198,6 +198,9 @@ class Pointer:
     def differs(self, other: Pointer) -> Value:
         return Value(emit().icmp_unsigned("!=", self.ir, other.ir), BOOL)
 
+    def address(self) -> Value:
+        return Value(emit().ptrtoint(self.ir, llvm_type(INT64, 0)), INT64)
+
     def opaque(self) -> Pointer:
         """Return the same address, in a register whose origin the optimizer cannot see."""
         return Pointer(_identity(self.ir, "r"), self.dtype)

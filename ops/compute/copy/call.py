@@ -46,6 +46,10 @@ class StridedCall(Call):
     # These two strides lead from one run of a line to the next.
     source_step: Integer
     target_step: Integer
+    # A transpose may have these tables, with each line's offset in the target and each run's in the
+    # source. They replace `target_stride` and `source_step`, which are then 0.
+    line_offsets: MaybeAddress = ABSENT
+    run_offsets: MaybeAddress = ABSENT
     # DYNAMIC_UPDATE_SLICE offsets the target by `starts`, which are known only at run time. For
     # each of the `free_count` axes along which the update can move, `free_axes` has three entries:
     # the axis, the greatest start allowed, and the stride.

@@ -7,10 +7,12 @@ before it, so no kernel touches a byte outside the copy.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
+from ...core.buffers import ALIGNMENT
 from ...core.elements import INT64, UINT8
-from ...simd.loops import cover
+from ...simd.loops import cover, quotient, repeat_if_any
 from ...simd.portable import Isa
 from ...simd.tile import LoopNest, tile, tile_returning
 from ...simd.vector import (
@@ -39,6 +41,7 @@ CopyLines = Callable[[Any, Pointer, Pointer], None]
 
 
 def copy_run(
+    isa: Isa,
     source: Pointer,
     target: Pointer,
     nbytes: Value,
@@ -51,10 +54,22 @@ def copy_run(
     With a `source_mask` of 0, every piece comes from the start of the source.
     """
 
-    def move(at: Value) -> None:
-        (target + at).store((source + (at & source_mask)).load(piece))
+    def move(at: Value, count: int = piece) -> None:
+        (target + at).store((source + (at & source_mask)).load(count))
 
-    if not pieces:
+    if not pieces and piece == ALIGNMENT and not isa.tier.is_arm:
+        # On x86 a store that straddles two cache lines is slow, so all but the ends are aligned.
+        half = piece // 2
+        head = -target.address() & (half - 1)
+        with when(head > 0):
+            move(scalar(0, INT64), half)
+        whole, rest = quotient(nbytes - head, piece), (nbytes - head) & (piece - 1)
+        repeat_if_any(whole, lambda number, _: move(head + number * piece), ())
+        with when(rest > half):
+            move(nbytes - piece, half)
+        with when(rest > 0):
+            move(nbytes - half, half)
+    elif not pieces:
         cover(nbytes, piece, move)
     first_and_last = [scalar(0, INT64), nbytes - piece]
     for at in first_and_last[:pieces]:
@@ -107,7 +122,11 @@ def over_planes(
     def copy_plane(args: StridedCall, offsets: list[Value], first: Value, stop: Value) -> None:
         def copy_tile_row(copy: CopyLines, y: Value) -> None:
             source = args.source + (offsets[0] + (first + y) * args.source_stride)
-            copy(args, source, args.target + (offsets[1] + (first + y) * args.target_stride))
+            target = args.target + (offsets[1] + (first + y) * args.target_stride)
+            from_here = SimpleNamespace(**vars(args))
+            if args.line_offsets:
+                from_here.line_offsets = args.line_offsets + (first + y)
+            copy(from_here, source, target)
 
         height = stop - first
         if not shorter:
@@ -122,17 +141,19 @@ def over_planes(
     def nest(args: StridedCall) -> None:
         # `tiles` counts the grid's rows in one plane. `first` and `stop` count those, then lines.
         tiles, dynamic_offset = args.height // args.tile_height, _dynamic_offset(args)
+        source = target = steps_left = 0
         for plane in range(args.first_row // tiles, (args.stop_row - 1) // tiles + 1):
-            rest, source, target = plane, 0, dynamic_offset
-            for at in range(0, 3 * args.outer_count, 3):
-                size, source_stride, target_stride = (
-                    args.outer[at],
-                    args.outer[at + 1],
-                    args.outer[at + 2],
-                )
-                source += rest % size * source_stride
-                target += rest % size * target_stride
-                rest //= size
+            if steps_left:  # A step of the innermost loop over planes needs no division.
+                steps_left -= 1
+                source, target = source + args.outer[1], target + args.outer[2]
+            else:
+                rest, source, target = plane, 0, dynamic_offset
+                for at in range(0, 3 * args.outer_count, 3):
+                    rest, position = divmod(rest, args.outer[at])
+                    source += position * args.outer[at + 1]
+                    target += position * args.outer[at + 2]
+                    if at == 0:
+                        steps_left = args.outer[0] - 1 - position
             first, stop = args.first_row - plane * tiles, args.stop_row - plane * tiles
             first = first * args.tile_height if first > 0 else 0
             stop = stop * args.tile_height if stop < tiles else args.height
@@ -146,8 +167,9 @@ def copy_runs(isa: Isa, piece: int, pieces: int) -> LoopNest:
 
     def copy_line(args: CopyRunsCall, source: Pointer, target: Pointer) -> None:
         def copy_next(_: Value, pointers: list[Pointer]) -> list[Pointer]:
-            copy_run(pointers[0], pointers[1], args.run, piece, pieces, args.source_mask)
-            return [pointers[0] + args.source_step, pointers[1] + args.target_step]
+            start, into = pointers
+            copy_run(isa, start, into, args.run, piece, pieces, args.source_mask)
+            return [start + args.source_step, into + args.target_step]
 
         repeat(args.width, copy_next, [source, target])
 

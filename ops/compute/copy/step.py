@@ -28,8 +28,9 @@ from .call import (
     StridedCall,
     TransposeRunsCall,
 )
+from .loops import CopyLoop, lengthened
 from .move import Move
-from .tiles import WIDEST_PIECE, Tile, choose_tile, run_pieces
+from .tiles import WIDEST_PIECE, Tile, run_pieces, special_tile, square_tile
 
 # A column of the grid has this many runs, so that any column holds a whole transpose tile or a
 # whole register.
@@ -80,24 +81,16 @@ class DynamicOffset(NamedTuple):
     free_count: int | None = None
 
 
-class _Loop(NamedTuple):
-    """One loop of a copy: its count, and its strides in bytes through the source and the target."""
-
-    size: Size = 1
-    source: Size = 0
-    target: Size = 0
-
-
 def _all_equal(size: Size, *others: Size) -> bool:
     return all(provably(size == other) for other in others)
 
 
-def _merged_loops(source: View, target: View) -> list[_Loop]:
+def _merged_loops(source: View, target: View) -> list[CopyLoop]:
     """Return the fewest loops, outermost first, that visit both views in order."""
     itemsize = source.tensor.dtype.itemsize
-    loops = [_Loop()]
+    loops = [CopyLoop()]
     for size, *strides in zip(source.shape, source.strides, target.strides, strict=True):
-        inner = _Loop(size, *(stride * itemsize for stride in strides))
+        inner = CopyLoop(size, *(stride * itemsize for stride in strides))
         outer = loops[-1]
         # Two loops merge if, in both views, the outer one steps over exactly the inner one.
         if _all_equal(outer.source, size * inner.source) and _all_equal(
@@ -127,7 +120,7 @@ def copy(source: View, target: View | Tensor) -> list[Step]:
     return [WholeCopy(source, target) if is_whole else StridedCopy(source, target)]
 
 
-def _planes_to_pixels(source: View, loops: list[_Loop]) -> int:
+def _planes_to_pixels(source: View, loops: list[CopyLoop]) -> int:
     """Return the number of planes if the copy turns a whole planar image into pixels, or 0."""
     itemsize = source.tensor.dtype.itemsize
     if len(loops) != 2 or itemsize not in (1, 2, 4) or not provably(source.offset == 0):
@@ -142,7 +135,7 @@ def _planes_to_pixels(source: View, loops: list[_Loop]) -> int:
     return count if is_planar and is_whole and is_long and count <= _MAX_PLANES else 0
 
 
-def _are_channels(source: View, target: View, loops: list[_Loop]) -> bool:
+def _are_channels(source: View, target: View, loops: list[CopyLoop]) -> bool:
     """Whether each view is a fixed range of channels, taken from every pixel of its tensor."""
     itemsize = source.tensor.dtype.itemsize
     # There must be one loop over the pixels, and inside it one over contiguous channels.
@@ -200,13 +193,13 @@ class StridedCopy(Step):
             itemsize, loops[-1].target, itemsize if repeats else loops[-1].source
         ):
             self.run *= loops.pop().size
-        self.across = loops.pop() if loops else _Loop()
+        self.across = loops.pop() if loops else CopyLoop()
         for n, loop in enumerate(loops):
             # A loop that reads runs backwards is turned round, since it may then be a transpose.
             if _all_equal(self.run, -loop.source):
                 self.source_offset += (loop.size - 1) * loop.source
                 self.target_offset += (loop.size - 1) * loop.target
-                loops[n] = _Loop(loop.size, -loop.source, -loop.target)
+                loops[n] = CopyLoop(loop.size, -loop.source, -loop.target)
         # If a loop reads neighbouring runs while `across` writes them, the copy is a transpose.
         adjacent = [
             n
@@ -218,18 +211,18 @@ class StridedCopy(Step):
         self.transposes: Size = 0
         self.reverses: Size = 0
         self.tile = Tile(None, 1, 1)
+        self.line_offsets: Tensor | None = None
+        self.run_offsets: Tensor | None = None
         run_cycles = 1 + estimate(self.run) / 16
         if adjacent and fixed_or(self.run, WIDEST_PIECE) < WIDEST_PIECE:
-            self.down = down = loops.pop(adjacent[0])
-            self.tile = choose_tile(
-                int(self.run), down.size, self.across.size, self.across.source, down.target
-            )
+            self.down = loops.pop(adjacent[0])
+            self.tile = self._transposing_tile(loops)
             if self.tile.shuffle:
                 run_cycles = max(estimate(self.run), 2) / 7
-            tiles = smaller(down.size // self.tile.down, self.across.size // self.tile.across)
+            tiles = smaller(self.down.size // self.tile.down, self.across.size // self.tile.across)
             self.transposes = smaller(tiles, 1)
         else:
-            self.down = loops.pop() if loops else _Loop()
+            self.down = loops.pop() if loops else CopyLoop()
             backwards = _all_equal(self.run, -self.across.source, self.across.target)
             if backwards and fixed_or(self.run, 0) in (1, 2, 4):
                 self.reverses = smaller(self.across.size * self.run // REGISTER_BYTES, 1)
@@ -243,6 +236,15 @@ class StridedCopy(Step):
         self.columns = larger(self.across.size // _COLUMN_RUNS, 1)
         lines = estimate(planes * self.down.size)
         self.cycles = lines * (estimate(self.across.size) * run_cycles + 2)
+
+    def _transposing_tile(self, loops: list[CopyLoop]) -> Tile:
+        """Choose a transpose's tile. Its sides may take in some of the loops over planes."""
+        run, down, across = int(self.run), self.down, self.across
+        if tile := special_tile(run, down.size, across.size, across.source, down.target):
+            return tile
+        self.down, line_spacing, self.line_offsets = lengthened(down, loops, far="target")
+        self.across, run_spacing, self.run_offsets = lengthened(across, loops, far="source")
+        return square_tile(run, self.down.size, self.across.size, run_spacing, line_spacing)
 
     def dynamic_offset(self) -> DynamicOffset:
         """Return what offsets the target at run time, which by default is nothing."""
@@ -273,6 +275,8 @@ class StridedCopy(Step):
                 width=width,
                 source_step=self.across.source,
                 target_step=self.across.target,
+                line_offsets=self.line_offsets.at() if self.line_offsets else None,
+                run_offsets=self.run_offsets.at(first) if self.run_offsets else None,
                 starts=starts,
                 free_axes=free_axes,
                 free_count=free_count,

@@ -24,7 +24,7 @@ WIDEST_PIECE = 64  # A run is copied in pieces of at most this many bytes, which
 # A run of variable length takes one of these piece sizes. Each is a kernel to compile.
 _VARIABLE_PIECES = (1, 4, 16, WIDEST_PIECE)
 # Shuffles can transpose runs of these sizes in bytes. Each maps to its largest tile (down, across).
-_LARGEST_TILES = {1: (16, 32), 2: (16, 16), 3: (8, 4), 4: (16, 16), 8: (8, 8)}
+_LARGEST_TILES = {1: (16, 32), 2: (16, 16), 3: (8, 8), 4: (16, 16), 8: (8, 8)}
 # A transpose of any other runs reads this many neighbours together, to use whole cache lines.
 _LINES_TOGETHER = 8
 # Up to so many channels are interleaved, or taken apart, by shuffles of whole pixels. Those take
@@ -74,8 +74,13 @@ def _side(size: Size, most: int) -> int:
     return half if ceil_div(size, half) * half <= 0.8 * ceil_div(size, most) * most else most
 
 
-def choose_tile(run: int, down: Size, across: Size, source_step: Size, target_stride: Size) -> Tile:
-    """Return the tile for `down` lines of `across` runs. The strides are a `StridedCall`'s."""
+def special_tile(
+    run: int, down: Size, across: Size, source_step: Size, target_stride: Size
+) -> Tile | None:
+    """Return a tile for `down` lines of `across` runs, unless shuffles of squares suit them best.
+
+    The strides are a `StridedCall`'s.
+    """
     if run not in _LARGEST_TILES:
         return Tile(None, min(floor_power(fixed_or(down, _LINES_TOGETHER)), _LINES_TOGETHER), 1)
     if run in (1, 2, 4):
@@ -85,11 +90,18 @@ def choose_tile(run: int, down: Size, across: Size, source_step: Size, target_st
             return Tile(DeinterleaveCall, lines, _side(across, pixels))
         if columns <= _MAX_CHANNELS < lines and provably(target_stride == columns * run):
             return Tile(InterleavePlanesCall, _side(down, pixels), columns)
+    return None
+
+
+def square_tile(run: int, down: Size, across: Size, source_step: Size, target_stride: Size) -> Tile:
+    """Return the tile of the general transpose, for runs that have no `special_tile`."""
     tallest, widest = _LARGEST_TILES[run]
     evicts_reads = provably(source_step % (2 * _CONFLICTING_STRIDE) == 0)
-    fills_lines = not ALIGNMENT % run and provably(down * run >= ALIGNMENT)
-    if evicts_reads and fills_lines and _side(across, widest) > _CACHE_WAYS:
-        return Tile(StagedTransposeCall, ALIGNMENT // run, _side(across, widest))
+    per_line, rest = divmod(ALIGNMENT, run)
+    fills_lines = not rest and provably(down >= per_line)
+    overlaps_little = _side(fixed_or(down, per_line), per_line) == per_line
+    if evicts_reads and fills_lines and overlaps_little and _side(across, widest) > _CACHE_WAYS:
+        return Tile(StagedTransposeCall, per_line, _side(across, widest))
     if run >= 4 and provably(target_stride % _CONFLICTING_STRIDE == 0):
         tallest = widest = _CACHE_WAYS
     if run == 1 and provably(source_step % (_CONFLICTING_STRIDE // 2) == 0):

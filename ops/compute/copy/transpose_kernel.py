@@ -20,18 +20,25 @@ from .kernel import copy_run, over_planes, zipped
 _WIDEST_REGISTER = 32  # Stores of 64 bytes would nearly all straddle two cache lines.
 
 
-def _load_words(source: Pointer, unit: int, count: int) -> Value:
-    """Load runs of `unit` bytes, one in each lane. A run of 3 bytes takes a lane of 4."""
+def _load_words(source: Pointer, unit: int, count: int, before: int = 0, after: int = 0) -> Value:
+    """Load runs of `unit` bytes, one in each lane. A run of 3 bytes takes a lane of 4.
+
+    So many runs `before` and `after` these may be read too, which lets one load fill a register.
+    """
     if unit != 3:
         return source.view(f"uint{8 * unit}").load(count)
-    padded = [3 * run + min(byte, 2) for run in range(count) for byte in range(4)]
-    return source.load(3 * count).shuffle(padded).view("uint32")
+    spare = count if 3 * max(before, after) >= count else 0
+    first = 0 if after >= before else spare
+    padded = [first + 3 * run + min(byte, 2) for run in range(count) for byte in range(4)]
+    return (source + -first).load(3 * count + spare).shuffle(padded).view("uint32")
 
 
-def _store_words(target: Pointer, unit: int, words: Value) -> None:
-    """Store what `_load_words` loaded."""
+def _store_words(target: Pointer, unit: int, words: Value, after: int = 0) -> None:
+    """Store what `_load_words` loaded. So many runs `after` these will be written later."""
     if unit == 3:
-        words = words.view("uint8").shuffle([at for at in range(4 * words.lanes) if at % 4 < 3])
+        order = [at for at in range(4 * words.lanes) if at % 4 < 3]
+        spare = words.lanes if 3 * after >= words.lanes else 0
+        words = words.view("uint8").shuffle(order + order[-1:] * spare)
     target.view(words.dtype).store(words)
 
 
@@ -49,6 +56,15 @@ def _spaced(first: Pointer, step: Operand, count: int) -> list[Pointer]:
     return [bases[at // 4] + at % 4 * step for at in range(count)]
 
 
+def _addresses(
+    base: Pointer, step: Operand, table: Pointer | None, first: Operand, count: int
+) -> list[Pointer]:
+    """Return the addresses of some lines or runs. A table of offsets takes the place of `step`."""
+    if table:
+        return [base + (table + first)[at] for at in range(count)]
+    return _spaced(base + first * step, step, count)
+
+
 def _transposed(columns: list[Value], side: int) -> list[Value]:
     """Zip columns within each `side` lanes. Short ones are first zipped into whole vectors."""
     while columns[0].lanes < side and len(columns) > 1:
@@ -57,10 +73,10 @@ def _transposed(columns: list[Value], side: int) -> list[Value]:
     return zipped(columns, min(side, columns[0].lanes))
 
 
-def _staged(first: Pointer, step: Operand, count: int) -> Pointer:
-    """Copy a cache line's worth from each of some evenly spaced addresses to the stack."""
-    copy = on_stack(UINT8, count * ALIGNMENT, ALIGNMENT).opaque()
-    for at, start in enumerate(_spaced(first, step, count)):
+def _staged(starts: list[Pointer]) -> Pointer:
+    """Copy a cache line's worth from each of some addresses to the stack."""
+    copy = on_stack(UINT8, len(starts) * ALIGNMENT, ALIGNMENT).opaque()
+    for at, start in enumerate(starts):
         (copy + at * ALIGNMENT).store(start.load(ALIGNMENT))
     return copy
 
@@ -75,27 +91,28 @@ def _transpose(isa: Isa, unit: int, down: int, across: int, is_staged: bool) -> 
     fitting = min(4 * isa.lanes, _WIDEST_REGISTER) // REGISTER_BYTES
     squares = min(fitting, across // columns) if lanes == side and unit != 3 else 1
 
-    def copy_squares(corner: Pointer, step: Operand, lines: list[Pointer]) -> None:
-        starts = _spaced(corner, step, squares * columns)
-        loaded = [_load_words(start, unit, lanes) for start in starts]
+    def copy_squares(loaded: list[Value], lines: list[Pointer], left: int) -> None:
         parts = _transposed([concatenate(loaded[at::columns]) for at in range(columns)], side)
         if squares == 1:
             parts = [row for part in parts for row in part.pieces(columns)]
         for line, row in zip(lines, parts, strict=True):
-            _store_words(line, unit, row)
+            _store_words(line + left * unit, unit, row, after=across - left - row.lanes)
 
     def copy_lines(height: int, args: StridedCall, source: Pointer, target: Pointer) -> None:
         def copy_tile(x: Value) -> None:
             step: Operand = args.source_step
-            start = source + x * step
+            start, table = source + x * step, args.run_offsets and args.run_offsets + x
             if is_staged and height == down:
-                start, step = _staged(start, step, across), ALIGNMENT
+                start = _staged(_addresses(start, step, table, 0, across))
+                step, table = ALIGNMENT, None
             for top in range(0, height, lanes):
-                first = target + (top * args.target_stride + x * unit)
-                lines = _spaced(first, args.target_stride, lanes)
+                corner = target + x * unit
+                lines = _addresses(corner, args.target_stride, args.line_offsets, top, lanes)
                 for left in range(0, across, squares * columns):
-                    corner = start + (left * step + top * unit)
-                    copy_squares(corner, step, [line + left * unit for line in lines])
+                    starts = _addresses(start + top * unit, step, table, left, squares * columns)
+                    below = height - top - lanes
+                    loaded = [_load_words(each, unit, lanes, top, below) for each in starts]
+                    copy_squares(loaded, lines, left)
 
         cover(args.width, across, copy_tile)
 
@@ -143,9 +160,8 @@ def transpose_runs(isa: Isa, piece: int, pieces: int, down: int) -> LoopNest:
         def copy_column(x: Value) -> None:
             for y in range(down):
                 start = source + (x * args.source_step + y * args.run)
-                copy_run(
-                    start, target + (y * args.target_stride + x * args.run), args.run, piece, pieces
-                )
+                into = target + (y * args.target_stride + x * args.run)
+                copy_run(isa, start, into, args.run, piece, pieces)
 
         cover(args.width, 1, copy_column)
 

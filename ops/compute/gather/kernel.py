@@ -38,7 +38,7 @@ def gather(isa: Isa, index_depth: int, piece: int, pieces: int) -> LoopNest:
             position, in_range = flat_index(indices, at, sizes)
             with when(in_range):
                 run = args.run
-                copy_run(source + position * run, target + at * run, run, piece, pieces)
+                copy_run(isa, source + position * run, target + at * run, run, piece, pieces)
             return select(in_range, failed, 1)
 
         return repeat(stop - first, gather_slice, scalar(0, INT64))

@@ -253,6 +253,27 @@ def test_transposes_of_rows_that_share_cache_sets(tier, dtype, rng):
     nodes.check(tier)
 
 
+@pytest.mark.parametrize("dtype", WIDTHS)
+def test_transposes_whose_short_sides_join_other_axes(tier, dtype, rng):
+    nodes = Nodes(rng, dtype)
+    for shape in (5, 3, 7, 3), (2, 37, 2, 5), (3, 4, 128, 4):
+        source = nodes.source(shape)
+        for order in (3, 2, 1, 0), (3, 2, 0, 1), (1, 3, 2, 0), (3, 1, 0, 2):
+            nodes.node("TRANSPOSE", [source, list(order)])
+    nodes.node("TRANSPOSE", [nodes.source((5, 9, 7, 2, 3)), [3, 2, 1, 0, 4]])
+    nodes.check(tier)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float32"])
+def test_long_runs_at_every_alignment(tier, dtype, rng):
+    nodes = Nodes(rng, dtype)
+    for length in (129, 161, 197):
+        source = nodes.source((11, 3, length))
+        nodes.node("TRANSPOSE", [source, [1, 0, 2]])
+        nodes.node("PAD", [source, [[0, 0], [1, 0], [131, 2]]])
+    nodes.check(tier)
+
+
 def test_empty_tensors(rng):
     nodes = Nodes(rng, "float32")
     empty = nodes.source((2, 0, 3))
