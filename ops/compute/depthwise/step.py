@@ -7,11 +7,13 @@ lattice of evenly spaced pixels. An image of one long row, such as audio, is cut
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Iterator
 
-from ...core.algebra import Size, estimate, larger, smaller
+from ...core.algebra import Size, bounded, estimate, larger, smaller
 from ...core.buffers import SLACK
-from ...core.sizes import Span, capacity, ceil_div, is_one, provably
+from ...core.sizes import Span, capacity, ceil_div, greatest, is_one, provably
 from ...core.tensor import SCRATCH, Tensor, zeros
 from ...numerics.scaling import Scaling
 from ..copy.call import PaddedCopyCall
@@ -146,21 +148,50 @@ class Depthwise(WeightedStep):
         self, emitter: Emitter, image: Size, band: Span, strip: Span, blocks: Span
     ) -> None:
         for y in emitter.repeat(smaller(self.height.phase_count, band.length)):
-            for x in emitter.repeat(smaller(self.width.phase_count, strip.length)):
-                self._convolve_lattice(emitter, image, (band, strip), y, x, blocks)
+            for columns in self._lattice_runs(emitter, strip):
+                self._convolve_lattices(emitter, image, (band, strip), y, columns, blocks)
 
-    def _convolve_lattice(
+    @property
+    def _stacks_lattices(self) -> bool:
+        """Whether neighbouring lattices of an image of one row can be the rows of one call."""
+        is_row = self.height.is_pointwise and is_one(self.height.size) and self.row_step == 1
+        return is_row and is_one(self.width.stride) and self.width.dilation > 1
+
+    def _lattice_runs(self, emitter: Emitter, strip: Span) -> Iterator[Span]:
+        """Yield the lattices that each call takes, by their first columns in the strip."""
+        width = self.width
+        count = smaller(width.phase_count, strip.length)
+        if not self._stacks_lattices:
+            yield from (Span(x, 1) for x in emitter.repeat(count))
+            return
+        # Neighbours are alike, except where their padding, inputs or outputs change in number.
+        padded_start = width.before - strip.start
+        ends = padded_start, padded_start + width.size, strip.length
+        cuts = [smaller(end % width.dilation, count) for end in ends]
+        low, high = functools.reduce(smaller, cuts), greatest(cuts)
+        edges = 0, low, sum(cuts) - low - high, high, count
+
+        def edge(number: Size) -> Size:
+            gaps = (later - earlier for earlier, later in itertools.pairwise(edges))
+            return sum(gap * smaller(larger(number - at, 0), 1) for at, gap in enumerate(gaps))
+
+        for number in emitter.repeat(len(edges) - 1):
+            start, length = edge(number), edge(number + 1) - edge(number)
+            for _ in emitter.when(length > 0):
+                yield Span(bounded(start, 0, width.dilation - 1), bounded(length, 1))
+
+    def _convolve_lattices(
         self,
         emitter: Emitter,
         image: Size,
         rectangle: tuple[Span, Span],
         y: Size,
-        x: Size,
+        columns: Span,
         blocks: Span,
     ) -> None:
-        """Emit the call for those pixels of a rectangle that lie on the same lattice as (y, x)."""
+        """Emit the call for those pixels of a rectangle on the lattices of row `y`'s `columns`."""
         height, width, channels = self.height, self.width, self.channels
-        band, strip = rectangle
+        (band, strip), x = rectangle, columns.start
         first_row, down = height.undilated_phase(band, y)
         first_column, across = width.undilated_phase(strip, x)
         left, inside = across.overlap(0, across.outputs)
@@ -169,9 +200,16 @@ class Depthwise(WeightedStep):
         pixel = (image * height.outputs + band.start + y) * width.outputs + strip.start + x
         epilogue = self.epilogue_args(0, pixel * channels, image)
         pixel_stride = self.input_pixel_stride or channels
+        # These count the pixels from one of the call's rows to the next.
+        source_pitch, target_pitch = (
+            width.size * height.dilation,
+            width.outputs * height.phase_count,
+        )
+        if self._stacks_lattices:
+            down, source_pitch, target_pitch = Axis(columns.length, columns.length), 1, 1
         image_args = ImageArgs(
             source=self.inputs[0].at(corner * pixel_stride, self.source_type),
-            source_stride=pixel_stride * width.size * height.dilation,
+            source_stride=pixel_stride * source_pitch,
             column_stride=pixel_stride * width.dilation,
             padding_row=self.padding_row,
             top=-down.before,
@@ -180,7 +218,7 @@ class Depthwise(WeightedStep):
             inside=inside.length,
         )
         region = RegionArgs(
-            target_stride=channels * width.outputs * height.phase_count,
+            target_stride=channels * target_pitch,
             pixel_stride=channels * width.phase_count,
             rows=down.outputs,
             row_step=self.row_step,

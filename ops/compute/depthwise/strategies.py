@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 from ...core.algebra import Size, estimate
 from ...core.buffers import ALIGNMENT, SLACK
 from ...core.elements import INT16, is_quantized
-from ...core.sizes import ceil_div, fixed_or, product, round_up
+from ...core.sizes import ceil_div, fixed_or, product, round_up, varies
 from ...core.tensor import SCRATCH, Ref, Tensor
 from ...target.dots import SMLAL_BYTES, VPMADDWD, VPMADDWD_SINGLE, Dot
 from ...target.tiers import Target, Tier
@@ -143,6 +143,12 @@ class TiledStrategy(Strategy):
         tier, width, widest = problem.tier, self.width, problem.lattices[0]
         dot, block, interleave_step, k_groups = self.filter.layout
         _, pixels = _best_tile(problem.target, dot, width, problem.channels, k_groups, block)
+        self.tile_widths = {1, min(4, pixels), pixels}
+        # Wider lattices have one more pixel, which should not cost a short one a second tile.
+        if not varies(widest.outputs) and widest.outputs == pixels + 1:
+            wider = width._replace(outputs=widest.outputs)
+            _, most = _best_tile(problem.target, dot, wider, problem.channels, k_groups, block)
+            self.tile_widths.add(max(most, pixels))
         self.waits_for_dram = dot.is_float and _waits_for_dram(problem)
         self.tile = DepthwiseTile(pixels, block, k_groups, int(width.taps), int(width.stride))
         self.reading_cycles = estimate(problem.source.size) / tier.lanes
@@ -198,11 +204,11 @@ class TiledStrategy(Strategy):
         region: RegionArgs,
     ) -> None:
         stays_cached = cast(Ref, epilogue.target).tensor in emitter.scratch_offsets
-        most = 1 if self.waits_for_dram and not stays_cached else self.tile.pixels
+        widths = {1} if self.waits_for_dram and not stays_cached else self.tile_widths
         layout = self.filter.layout
         margins = self.problem.margins
         # A tile must fit in the row, so a narrow row takes a narrower one.
-        for pixels in emitter.cases(across.outputs, sorted({1, min(4, most), most})):
+        for pixels in emitter.cases(across.outputs, sorted(widths)):
             shape = self.tile._replace(pixels=pixels)
             if not self.interleaves:
                 direct = DirectDepthwiseCall(

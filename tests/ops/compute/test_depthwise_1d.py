@@ -60,16 +60,34 @@ def test_a_dilated_row_in_memory_order(compare, force, dilated_rows, monkeypatch
     assert dilated_rows
 
 
+@pytest.mark.every_tier
+@TYPES
+@pytest.mark.parametrize("case", range(3))
+def test_lattices_that_share_a_call(compare, force, monkeypatch, dtype, case, rng):
+    """The padding is SAME, causal or uneven, and the lengths leave every kind of short lattice."""
+    pose_as_small_machine(monkeypatch, handover_cycles=1, level1_bytes=2048)
+    force("depthwise_sliding" if case else "depthwise_tiles")
+    dilation, lengths = 7, (31, 500, 3, 7, 13, 36, 240)
+    model, source = start(rng, dtype, (2, 1, lengths[0], 19))
+    if case:
+        source = padded(model, source, 2, *((14, 0) if case == 1 else (3, 12)))
+    window = {"dilation": dilation, "padding": VALID if case else SAME}
+    output = layers.depthwise(model, rng, source, (1, 3 if case else 4), **window)
+    shapes = [(2, 1, length, 19) for length in lengths]
+    compare(model.build(output), *runs(rng, dtype, *shapes), threads=1 + case)
+
+
+@pytest.mark.parametrize("algorithm", ["depthwise_tiles", "depthwise_dilated_row"])
 @pytest.mark.parametrize("kind", ["int16", "hybrid", "fed"])
-def test_a_dilated_row_with_other_operands(tier, force, dilated_rows, kind, rng):
-    force("depthwise_dilated_row")
+def test_a_dilated_row_with_other_operands(tier, force, dilated_rows, kind, algorithm, rng):
+    force(algorithm)
     dtype = {"int16": "int16", "hybrid": "float32", "fed": "int8"}[kind]
     model, source = start(rng, dtype, (2, 1, 61, 19))
     (inputs,) = runs(rng, dtype, source.shape)
     more = {"hybrid": {"compressed": "int8"}, "fed": {"feed": inputs}}.get(kind, {})
     output = layers.depthwise(model, rng, source, (1, 3), dilation=7, **more)
     check(model.build(output), tier, inputs, threads=2)
-    assert dilated_rows
+    assert bool(dilated_rows) == (algorithm == "depthwise_dilated_row")
 
 
 @pytest.mark.one_tier
