@@ -277,6 +277,24 @@ def in_order(operation: Callable[[Value], Value], operand: Value) -> Value:
     return result
 
 
+class Bounded(Pointer):
+    """A Pointer to only `length` elements. The lanes of a load that lie beyond them are zeros.
+
+    Offsets must be known at compile time.
+    """
+
+    def __init__(self, start: Pointer, length: int) -> None:
+        super().__init__(start.ir, start.dtype)
+        self.length = length
+
+    def __add__(self, offset: Operand) -> Pointer:
+        assert isinstance(offset, int)
+        return Bounded(super().__add__(offset), self.length - offset)
+
+    def load(self, lanes: int = 0) -> Value:
+        return super().load(min(lanes, self.length)).resized(lanes)
+
+
 def on_stack(dtype: DTypeLike, count: int, alignment: int | None = None) -> Pointer:
     """Reserve `count` elements in the kernel's stack frame."""
     with emit().goto_entry_block():  # Otherwise a loop would grow the stack.

@@ -71,6 +71,7 @@ class DirectDepthwiseCall(DepthwiseCall, builder="kernel.direct"):
 
     shape: DepthwiseTile
     margins: tuple[int, int]  # This many of a tile's first and last input columns may be padding.
+    overreads: bool  # If set, a block's last vector is loaded whole, though it has fewer channels.
 
 
 class InterleavedDepthwiseCall(DepthwiseCall, builder="kernel.interleaved"):

@@ -19,7 +19,18 @@ from ...numerics.scaling import Rounding
 from ...simd.loops import is_within
 from ...simd.portable import Grid, Isa, Multiplier
 from ...simd.tile import LoopNest, tile
-from ...simd.vector import Pointer, Value, fence, interleave, minimum, repeat, scalar, select, when
+from ...simd.vector import (
+    Bounded,
+    Pointer,
+    Value,
+    fence,
+    interleave,
+    minimum,
+    repeat,
+    scalar,
+    select,
+    when,
+)
 from ...target.dots import Dot
 from ..copy.padding_kernel import convert
 from ..weighted.epilogue_kernel import scale_tile, start_tile, store_tile
@@ -98,7 +109,12 @@ def _output_offsets(
 
 
 def direct(
-    isa: Isa, rounding: Rounding, dot: Dot, shape: DepthwiseTile, margins: tuple[int, int]
+    isa: Isa,
+    rounding: Rounding,
+    dot: Dot,
+    shape: DepthwiseTile,
+    margins: tuple[int, int],
+    overreads: bool,
 ) -> LoopNest:
     """Build the kernel that reads inputs in place. Only columns in `margins` can be padding."""
     isa = isa.for_dot(dot)
@@ -123,10 +139,11 @@ def direct(
                 columns.append(columns[-1] + args.image.column_stride)
 
             def column_at(column: int) -> Pointer:
-                if left_margin <= column < span - right_margin:
-                    return columns[column]
-                inside = is_within(first + column, args.image.inside)
-                return select(inside, columns[column], args.image.padding_row)  # type: ignore[no-any-return]
+                pixel = columns[column]
+                if not left_margin <= column < span - right_margin:
+                    inside = is_within(first + column, args.image.inside)
+                    pixel = select(inside, pixel, args.image.padding_row)
+                return pixel if overreads else Bounded(pixel, shape.width)
 
             taps = weights + number * (shape.taps * lanes)
             return _accumulate_row(multiplier, shape, accumulators, column_at, taps)

@@ -62,7 +62,7 @@ class Depthwise(WeightedStep):
         pixels = estimate(self.rows) * estimate(width.outputs)
         self.cycles = pixels * self.strategy.pixel_cycles + self.strategy.reading_cycles
         self.window = height.row_window(self.images)
-        self.overreads = self.block % self.tier.lanes != 0
+        self.overreads = strategy.overreads
         row_bytes = estimate(source.nbytes + output.nbytes) // estimate(self.rows)
         # A band's input and output should take about a third of the level 2 cache, but each lattice
         # gets at least 8 rows. Both figures are estimates.

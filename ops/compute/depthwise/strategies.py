@@ -101,6 +101,7 @@ class Strategy:
             ("depthwise", type(self).__name__, key, problem.is_hybrid),
             lambda: pack_filter(problem.weights, *key, self.choose_layout(problem)),
         )
+        self.overreads = self.filter.layout.block % problem.tier.lanes != 0
         self.pixel_cycles = self.cycles_per_pixel(problem, self.filter.layout)
 
     @staticmethod
@@ -153,7 +154,9 @@ class TiledStrategy(Strategy):
         self.tile = DepthwiseTile(pixels, block, k_groups, int(width.taps), int(width.stride))
         self.reading_cycles = estimate(problem.source.size) / tier.lanes
         self.interleaves = dot.kr > 1 or dot.activation != problem.source.dtype
-        if self.interleaves:
+        if not self.interleaves:  # One instruction can load a power of two of the lanes.
+            self.overreads = (block % tier.lanes).bit_count() > 1
+        else:
             ring_rows = (k_groups - 1) * dot.kr // interleave_step + 1
             column_bytes = round_up(block, tier.lanes) * dot.kr * dot.activation.itemsize
             self.scratch = ring_rows * widest.span(widest.outputs) * column_bytes + SLACK
@@ -219,6 +222,7 @@ class TiledStrategy(Strategy):
                     region=region,
                     shape=shape,
                     margins=margins,
+                    overreads=self.overreads,
                 )
                 emitter.call(direct)
                 continue

@@ -23,7 +23,18 @@ from ...numerics.nibbles import NIBBLES
 from ...simd.loops import quotient, repeat_if_any
 from ...simd.nibbles import NibbleKGroups
 from ...simd.portable import Grid, Isa, Multiplier, Pipelined, Prefetch
-from ...simd.vector import Operand, Pointer, Value, math, maximum, minimum, pinned, repeat, scalar
+from ...simd.vector import (
+    Bounded,
+    Operand,
+    Pointer,
+    Value,
+    math,
+    maximum,
+    minimum,
+    pinned,
+    repeat,
+    scalar,
+)
 from ...target.dots import Dot
 from ..weighted.wide_sums_kernel import WideSums
 from .call import OUTLIER_HEADER, PREFETCHED_PLANES, GemmCall, LeftArgs, LookaheadArgs, OutlierArgs
@@ -79,8 +90,7 @@ class _MatrixColumns(Pointer):
 
     def load(self, lanes: int = 0) -> Value:
         row, column = divmod(self.offset, self.k_group_size)
-        start = self.corner + row * self.row_stride + column
-        return start.load(min(lanes, self.width - column)).resized(lanes)
+        return (Bounded(self.corner + row * self.row_stride, self.width) + column).load(lanes)
 
 
 def row_starts(left: LeftArgs, row: Value, row_numbers: list[Any]) -> list[Pointer]:
