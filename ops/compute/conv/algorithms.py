@@ -15,13 +15,14 @@ from ...target.dots import SDOT, Dot
 from ...target.tiers import Target
 from ..gemm.geometry import Geometry
 from ..gemm.step import Gemm
-from ..gemm.tiling import TYPICAL_ROWS
+from ..gemm.tiling import TYPICAL_ROWS, matrix_cycles
 from ..step import Step
 from ..weighted.algorithm import UNPROFITABLE, Algorithm
 from ..weighted.weights import Weights
 from .byte_winograd import blocking as byte_winograd
 from .byte_winograd.call import TRANSFORM_LANES
 from .byte_winograd.step import ByteWinograd
+from .kn2row import kn2row_steps
 from .winograd import blocking as winograd
 from .winograd import safety
 from .winograd.step import Winograd
@@ -312,11 +313,59 @@ class ByteWinogradColumns(ConvAlgorithm):
         return weights.tensor.once(("byte winograd", panel_run, is_forced), transform_once)
 
 
+class Kn2Row(ConvAlgorithm):
+    """A float layer with few output channels, whose taps fill the vectors. See `kn2row.py`."""
+
+    _MOST_CHANNELS = 8  # With more, the direct GEMM fills its vectors and reuses its loads.
+    _FETCHES_PER_COPY = 4  # Staging some bytes takes about as long as fetching them so many times.
+
+    def applies(self, layer: Convolution) -> bool:
+        geometry, floats = layer.geometry, layer.target.tier.floats
+        types = layer.source.dtype, layer.output.dtype, layer.weights.tensor.dtype, floats.weight
+        if not (layer.has_plain_filter and geometry.taps > 1 and {*types} == {FLOAT32}):
+            return False
+        sizes = geometry.images, *geometry.height, *geometry.width
+        return not varies(*sizes) and int(layer.output.shape[3]) <= self._MOST_CHANNELS
+
+    def cost(self, layer: Convolution) -> float:
+        geometry, target = layer.geometry, layer.target
+        depth, count = int(geometry.channels), int(layer.output.shape[3]) * geometry.taps
+        pixels = int(layer.source.size) // depth
+        # Each product is then padded, gathered and added. That cost is an estimate.
+        term = target.costs.gemm.store + 1.5 * target.costs.gemm.float_epilogue
+        multiplying = matrix_cycles(target, target.tier.floats, pixels, count, depth)
+        return multiplying + int(geometry.rows) * count * term
+
+    def baseline(self, layer: Convolution, default: ConvAlgorithm) -> float:
+        """Add what the direct GEMM's cost leaves out, since it is small beside many channels."""
+        geometry, target = layer.geometry, layer.target
+        height, width = geometry.height, geometry.width
+        pixel_bytes = int(geometry.channels) * FLOAT32.itemsize
+        row_bytes = int(width.span(width.outputs)) * pixel_bytes
+        cycles = default.cost(layer)
+        if layer.gemm.patches.staged:
+            copied = int(geometry.images * height.span(height.outputs)) * row_bytes
+            cycles += self._FETCHES_PER_COPY * copied / target.memory.fetched_bytes_per_cycle
+        # Every tap reads the padded rows again, and they share the caches with their sources.
+        misses = target.miss_rate(2 * int(height.extent) * row_bytes)
+        return cycles + target.dram_cycles(
+            misses * int(geometry.rows) * geometry.taps * pixel_bytes
+        )
+
+    def build(self, layer: Convolution) -> Step:
+        *earlier, last = kn2row_steps(
+            layer.source, layer.output, layer.geometry, layer.weights, layer.scaling, layer.target
+        )
+        layer.weights.steps += earlier
+        return last
+
+
 # The margins are estimates. They allow for the errors of each entry's cost model.
 CONV_ALGORITHMS = (
     DirectGemm("gemm"),
     WinogradTiles("winograd_4x4", side=4, margin=0.92),
     WinogradTiles("winograd_2x2", side=2, margin=0.92),
+    Kn2Row("kn2row", margin=0.7),
     ZeroSkipping("zero_skipping", margin=0.9),
     ByteWinogradColumns("byte_winograd", margin=0.92),
 )

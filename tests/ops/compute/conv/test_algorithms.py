@@ -38,6 +38,7 @@ CASES = [
     case("gemm", "float32", (1, 24, 24, 32), conv(3, 32), "gemm rounding"),
     case("gemm", "int8", (1, 5, 6, 9), layers.depthwise, "gemm rounding"),
     case("inner_product", "float32", (1, 2, 3, 40), conv(1, 3), "dot=inner_"),
+    case("kn2row", "float32", (1, 4, 5, 6), conv(3, 2), "copy_runs"),
     case("winograd_4x4", "float32", (1, 3, 2, 17), conv(3, 19), "point_count=36"),
     case("winograd_4x4", "int8", (1, 3, 5, 17), conv(3, 19), "point_count=36"),
     case("winograd_2x2", "float32", (1, 24, 24, 32), conv(3, 32), "point_count=16"),

@@ -1,0 +1,52 @@
+"""kn2row is right for any window, and is chosen where a padded copy would cost more."""
+
+import layers
+import numpy as np
+import pytest
+from models import SAME, VALID, Model, random_values
+
+pytestmark = pytest.mark.every_tier
+
+
+def is_kn2row(kinds):
+    return sum(kind.startswith("gemm") for kind in kinds) == 2 and "im2col gemm" not in kinds
+
+
+def convolution(rng, shape, channels, taps, margins=None, **window):
+    model = Model()
+    source = model.input(shape, "float32")
+    if margins:
+        padding = model.constant([(0, 0), *margins, (0, 0)], "int32")
+        source = model.add("PAD", [source, padding], model.like(source))
+    return model.build(layers.conv(model, rng, source, channels, taps, **window))
+
+
+@pytest.mark.parametrize(
+    ("channels", "taps", "window"),
+    [
+        (1, (3, 3), {"padding": SAME}),
+        (2, (3, 2), {"padding": SAME, "dilation": 4, "activation": 1}),
+        (3, (2, 3), {"padding": VALID, "stride": 2}),
+        (2, (1, 4), {"padding": SAME, "stride": 3}),
+        (1, (3, 3), {"padding": VALID, "margins": [(4, 0), (1, 5)]}),
+    ],
+)
+def test_any_window(compare, force, channels, taps, window, rng):
+    force("kn2row")
+    shape = 2, 7, 10, 13
+    built = convolution(rng, shape, channels, taps, **window)
+    assert is_kn2row(compare(built, [random_values(rng, shape, "float32")], threads=2))
+
+
+def test_an_infinity_reaches_only_the_windows_over_it(compare, force, rng):
+    force("kn2row")
+    values = random_values(rng, (1, 6, 6, 8), "float32")
+    values[0, 1, 4, 3] = np.inf
+    assert is_kn2row(compare(convolution(rng, values.shape, 1, (3, 3), dilation=2), [values]))
+
+
+@pytest.mark.parametrize(("depth", "dilation", "is_chosen"), [(256, 9, True), (4, 1, False)])
+def test_only_a_deep_layer_chooses_it(compare, depth, dilation, is_chosen, rng):
+    shape = 1, 12, 12, depth
+    built = convolution(rng, shape, 1, (3, 3), dilation=dilation)
+    assert is_kn2row(compare(built, [random_values(rng, shape, "float32")])) == is_chosen
