@@ -22,6 +22,7 @@ from .tiling import TYPICAL_K_GROUPS, TileChoice, best_tiles
 # The next panel is prefetched if each serves about this many rows. With more, its first fetch is
 # negligible, and with fewer there is no work to hide that behind. Both bounds are estimates.
 _MIN_PREFETCHING_ROWS, _MAX_PREFETCHING_ROWS = 8, 256
+_SET_SHARING_BYTES = 2048  # Lines that lie a multiple of this apart fall into two sets of a cache.
 
 
 class Blocking(NamedTuple):
@@ -75,7 +76,12 @@ def plan_blocks(
     # Blocks hold whole tiles, of both runs' heights if threads can still share them out finely.
     # The limit of 12 rows for that, and the minimum of four tiles in a block, are estimates.
     multiple = math.lcm(*heights) if math.lcm(*heights) <= 12 else heights[0]
-    patches.reserve(max(budget_bytes // row_bytes, 4 * max(heights)), multiple)
+    block_rows = max(budget_bytes // row_bytes, 4 * max(heights))
+    # On x86, many rows of outputs that share a few sets are slow to store, so a block is one tile.
+    shares_sets = provably(layout.channels * output_size % _SET_SHARING_BYTES == 0)
+    if shares_sets and not tier.is_arm and estimate(weight_bytes) <= target.memory.level1_bytes // 2:
+        block_rows = multiple
+    patches.reserve(block_rows, multiple)
     # A panel serves this many rows before it is fetched from beyond the level 2 cache again.
     rows_per_fetch = (
         geometry.rows
