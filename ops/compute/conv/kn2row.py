@@ -21,6 +21,24 @@ from ..weighted.weights import Weights
 from ..window import Axis
 
 
+def _padded(image: Tensor, height: Axis, width: Axis) -> tuple[View, list[Step]]:
+    """Return all that lies under the windows, with zeros as padding, and the steps that write it.
+
+    No element is written twice, since the memory plan may put the image inside the result.
+    """
+    images, _, _, channels = image.shape
+    spans = height.span(height.outputs), width.span(width.outputs)
+    padded = inside = View.of(Tensor(FLOAT32, (images, *spans, channels)))
+    source, margins = View.of(image), []
+    for at, axis in enumerate((height, width), start=1):
+        before, part = axis.overlap(0, axis.outputs)
+        stop = before + part.length
+        for margin in Span(0, before), Span(stop, inside.shape[at] - stop):
+            margins += fill(0, inside.take(margin, axis=at))
+        source, inside = source.take(part, axis=at), inside.take(Span(before, part.length), axis=at)
+    return padded, [*copy(source, inside), *margins]
+
+
 def kn2row_steps(
     source: Tensor,
     output: Tensor,
@@ -45,12 +63,7 @@ def kn2row_steps(
     )
     multiply = Gemm(source, products, pixels, by_tap, by_tap.matrices(), UNSCALED, target)
 
-    # The padded products reach as far as any window does.
-    (top, rows), (left, columns) = (axis.overlap(0, axis.outputs) for axis in (height, width))
-    spans = height.span(height.outputs), width.span(width.outputs)
-    padded = View.of(Tensor(FLOAT32, (images, *spans, count)))
-    inside = padded.take(Span(top, rows.length), Span(left, columns.length), axis=1)
-    pad = [*fill(0, padded), *copy(View.of(products).take(rows, columns, axis=1), inside)]
+    padded, pad = _padded(products, height, width)
 
     # From one tap to the next, the view moves on by a dilation's pixels and by one product.
     image, row, pixel, _ = padded.strides

@@ -79,7 +79,11 @@ def plan_blocks(
     block_rows = max(budget_bytes // row_bytes, 4 * max(heights))
     # On x86, many rows of outputs that share a few sets are slow to store, so a block is one tile.
     shares_sets = provably(layout.channels * output_size % _SET_SHARING_BYTES == 0)
-    if shares_sets and not tier.is_arm and estimate(weight_bytes) <= target.memory.level1_bytes // 2:
+    if (
+        shares_sets
+        and not tier.is_arm
+        and estimate(weight_bytes) <= target.memory.level1_bytes // 2
+    ):
         block_rows = multiple
     patches.reserve(block_rows, multiple)
     # A panel serves this many rows before it is fetched from beyond the level 2 cache again.

@@ -38,6 +38,13 @@ def test_any_window(compare, force, channels, taps, window, rng):
     assert is_kn2row(compare(built, [random_values(rng, shape, "float32")], threads=2))
 
 
+@pytest.mark.parametrize(("shape", "taps"), [((1, 9, 5, 8), (3, 1)), ((1, 1, 9, 8), (1, 3))])
+def test_products_that_lie_inside_their_padding(compare, force, shape, taps, rng):
+    force("kn2row")
+    built = convolution(rng, shape, 2, taps)
+    assert is_kn2row(compare(built, [random_values(rng, shape, "float32")]))
+
+
 def test_an_infinity_reaches_only_the_windows_over_it(compare, force, rng):
     force("kn2row")
     values = random_values(rng, (1, 6, 6, 8), "float32")
