@@ -85,6 +85,7 @@ class ReduceColumnsCall(ReduceCall, builder="columns_kernel.reduce_columns"):
 
     lanes: int  # An iteration takes this many elements. `joined` pixels have at least as many.
     block: int  # This many results are finished at a time.
+    prefetches: bool  # If set, each band of rows prefetches the next.
     accumulators: Address  # This scratch memory has room for `joined` pixels and one more vector.
     images: Integer
     count: Integer

@@ -94,6 +94,7 @@ class ReduceColumns(ReduceWindows):
                 ReduceColumnsCall,
                 lanes=self.lanes,
                 block=min(self.block, self.lanes),
+                prefetches=self.prefetches and joined > 1,  # Two wide bands overflow the cache.
                 source=self.inputs[0].at(
                     rows.start * pixels * source_stride + channels.start, dtype
                 ),

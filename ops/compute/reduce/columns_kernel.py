@@ -5,6 +5,8 @@ memory. Rows too short for whole vectors are read `joined` at a time, as one lon
 are combined at the end.
 """
 
+from functools import partial
+
 from ...core.elements import FLOAT32, INT32
 from ...simd.loops import cover, quotient, repeat_if_any
 from ...simd.portable import Isa
@@ -44,15 +46,17 @@ class _Columns:
 
         cover(self.width, lanes, start_vector)
 
-    def add_band(self, band: Value, _: None) -> None:
+    def add_band(self, prefetches: bool, band: Value, _: None) -> None:
         reducer, lanes, band_rows = self.reducer, self.lanes, self.args.band_rows
         rows = minimum(self.leading - band * band_rows, band_rows)
         corner = self.source + band * band_rows * self.stride
 
         def updated(at: Value) -> Value:
             def add_row(row: Value, subtotal: Value) -> Value:
-                values = (corner + (row * self.stride + at)).load(lanes)
-                return reducer.combine(subtotal, values.astype(subtotal.dtype))
+                source = corner + (row * self.stride + at)
+                if prefetches:
+                    (source + band_rows * self.stride).prefetch_all(lanes)
+                return reducer.combine(subtotal, source.load(lanes).astype(subtotal.dtype))
 
             start = reducer.initial.astype(reducer.subtotal_type).splat(lanes)
             subtotal = reducer.skipping_nans(lambda: repeat(rows, add_row, start))
@@ -82,12 +86,15 @@ class _Columns:
         cover(self.args.channels, block, store)
 
 
-def reduce_columns(isa: Isa, combine: str, finish: str, lanes: int, block: int) -> LoopNest:
+def reduce_columns(
+    isa: Isa, combine: str, finish: str, lanes: int, block: int, prefetches: bool
+) -> LoopNest:
     @tile
     def reduce_image(args: ReduceColumnsCall, image: Value) -> None:
         columns = _Columns(args, Reducer(isa, args, combine, finish), lanes, image)
         columns.start()
-        repeat_if_any((columns.leading + args.band_rows - 1) / args.band_rows, columns.add_band, ())
+        bands = (columns.leading + args.band_rows - 1) / args.band_rows
+        repeat_if_any(bands, partial(columns.add_band, prefetches), ())
         repeat_if_any(args.halvings, columns.halve, ())
         columns.finish(args.target + image * args.target_stride, block)
 

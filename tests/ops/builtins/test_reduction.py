@@ -42,10 +42,10 @@ def test_layouts(tier, name, dtype, rng):
 
 
 @pytest.mark.tiers("neon")
-@pytest.mark.parametrize("axis", [1, 2])
-def test_an_input_that_outgrows_the_caches_is_prefetched(monkeypatch, axis, rng):
+@pytest.mark.parametrize("layout", [((5, 9, 200), [1]), ((5, 9, 200), [2]), ((2, 999, 3), [1])])
+def test_an_input_that_outgrows_the_caches_is_prefetched(monkeypatch, layout, rng):
     pose_as_small_machine(monkeypatch, level2_bytes=16 << 10, level3_bytes=0)
-    model, inputs = reductions(rng, "SUM", "float32", [((5, 9, 200), [axis])])
+    model, inputs = reductions(rng, "SUM", "float32", [layout])
     check(model, None, inputs)
     assert "prefetches=True" in str(steps_of(model)[0].kernels)
 
