@@ -142,10 +142,12 @@ class InnerProduct(Algorithm[GemmLayer, Dot]):
         """Return the cycles for one matrix."""
         # Constant weights are laid out once for all shapes. If their channels fill a vector, this
         # layout would suit only the shapes with few rows. Just one vector of them still gains if
-        # the default Dot must first widen its bytes.
+        # the default Dot must first widen its bytes, and so do floats that leave a second unfilled.
         is_packed_at_load = not layer.packing_cycles
         widens = not (layer.dot.is_float or layer.dot.is_bytewise)
-        if is_packed_at_load and layer.channels >= layer.target.tier.lanes + widens:
+        lanes = layer.target.tier.lanes
+        wastes_lanes = layer.dot.is_float and lanes < layer.channels < 2 * lanes
+        if is_packed_at_load and layer.channels >= lanes + widens and not wastes_lanes:
             return UNPROFITABLE
         # In floats an in-order core gains little over its own loop, and loses much on cache misses.
         if is_packed_at_load and layer.dot.is_float and layer.target.costs.in_order:
