@@ -32,6 +32,22 @@ class NeonMultiplier(Multiplier):
         return copies
 
 
+def _widened(source: Pointer, vectors: int) -> list[Value]:
+    """Load bytes as operands of smlal, and widen them with sshll or ushll, eight at a time."""
+    loads = [(source + at).load(min(8, 4 * vectors - at)) for at in range(0, 4 * vectors, 8)]
+    # Without `opaque`, LLVM widens the bytes to 32 bits and narrows them again for smlal.
+    shorts = [loaded.astype(INT16).opaque("w") for loaded in loads]
+    return [piece for part in shorts for piece in part.pieces(4)]
+
+
+class SmlalSingle(NeonMultiplier):
+    """smlal of int16 weights by activations that are bytes in memory."""
+
+    def load(self, source: Pointer, vectors: int) -> list[Value]:
+        is_wide = source.dtype == INT16
+        return super().load(source, vectors) if is_wide else _widened(source, vectors)
+
+
 class ByLane(NeonMultiplier):
     """fmla or smlal by lane. One load brings a row's activations for a whole iteration.
 
@@ -39,13 +55,9 @@ class ByLane(NeonMultiplier):
     """
 
     def load_weights(self, source: Pointer, vectors: int) -> list[Value]:
-        """Widen int8 weights to int16 with sshll, eight at a time."""
         if self.dot.weight != INT16 or source.dtype == INT16:
             return super().load_weights(source, vectors)
-        # Without `opaque`, LLVM widens the bytes to 32 bits and narrows them again for smlal.
-        loads = [(source + at).load(min(8, 4 * vectors - at)) for at in range(0, 4 * vectors, 8)]
-        shorts = [loaded.astype(INT16).opaque("w") for loaded in loads]
-        return [piece for part in shorts for piece in part.pieces(4)]
+        return _widened(source, vectors)
 
     def broadcasts(self, row: Pointer, k_groups: int) -> list[Value]:
         word = np.dtype(f"i{self.dot.kr * row.dtype.itemsize}")

@@ -205,6 +205,8 @@ FMLA_FLUSHING = FMLA_FLOAT16._replace(
     registers=RegisterUse(max_rows=6),
 )
 SMLAL = Dot("smlal", INT16, INT16, kr=1, cycles=Cycles(1), loop=InnerLoop(unroll=8, by_lane=True))
+# This Dot widens bytes as it loads them, for depthwise filters that have only one row.
+SMLAL_SINGLE = SMLAL._replace(name="smlal_single", activation=INT8)
 SMLAL_BYTES = Dot(
     "smlal_bytes", INT8, INT8, kr=1, cycles=Cycles(0.6), packing=Packing(k_group_multiple=2)
 )

@@ -14,7 +14,7 @@ from ...core.buffers import ALIGNMENT, SLACK
 from ...core.elements import INT16, is_quantized
 from ...core.sizes import ceil_div, fixed_or, product, round_up, varies
 from ...core.tensor import SCRATCH, Ref, Tensor
-from ...target.dots import SMLAL_BYTES, VPMADDWD, VPMADDWD_SINGLE, Dot
+from ...target.dots import SMLAL, SMLAL_BYTES, SMLAL_SINGLE, VPMADDWD, VPMADDWD_SINGLE, Dot
 from ...target.tiers import Target, Tier
 from ..emitter import Emitter
 from ..quantize.step import DynamicQuantization
@@ -44,6 +44,8 @@ _TYPICAL_WIDTH = 56  # This stands in for a variable output width when the tile 
 # Pixels that are a multiple of this many lines apart fall into few sets of the level 1 cache. On
 # Arm, the wide blocks that avoid the harm lose as often as they win.
 _SET_SHARING_LINES = 8
+# These Dots of int16s have a form that reads bytes in place. On Arm, `sdot` is faster than that.
+_SINGLE_PRODUCTS = {VPMADDWD: VPMADDWD_SINGLE, SMLAL: SMLAL_SINGLE}
 
 
 class Problem(NamedTuple):
@@ -171,8 +173,9 @@ class TiledStrategy(Strategy):
             dot = tier.depthwise_bytes or dot
             # A filter of one row needs no interleaving. But only the interleaving kernel has the
             # epilogue of a hybrid layer.
-            if problem.filter_height == 1 and tier.shorts is VPMADDWD and not problem.is_hybrid:
-                dot = VPMADDWD_SINGLE._replace(activation=problem.source.dtype)
+            single = _SINGLE_PRODUCTS.get(dot if tier.is_arm else tier.shorts)
+            if single and problem.filter_height == 1 and not problem.is_hybrid:
+                dot = single._replace(activation=problem.source.dtype)
         interleave_step, k_groups = _choose_interleave_step(
             target, dot.kr, problem.filter_height, problem.row_step, int(width.taps)
         )

@@ -46,6 +46,8 @@ from tflite_accel.ops.target.dots import (
     FMLA_IN_ORDER,
     SADALP,
     SADALP_IN_ORDER,
+    SMLAL,
+    SMLAL_SINGLE,
     VPDPBUSD,
     VPMADDWD,
     VPMADDWD_SINGLE,
@@ -571,6 +573,15 @@ def test_single_products(cpu, rng):
         check(cpu, "on_multiplier", *arguments, expected=activations, has_portable=False)
 
 
+@holds("load")
+@pytest.mark.tiers(where=lambda tier: tier.shorts is SMLAL)
+def test_smlal_widens_bytes_as_it_loads_them(cpu, rng):
+    for dtype in (INT8, UINT8):
+        activations, values = operands(rng, dtype, 3 * cpu.lanes)
+        arguments = SMLAL_SINGLE._replace(activation=dtype), "load", Memory(activations), 3
+        check(cpu, "on_multiplier", *arguments, expected=values.astype(INT16), has_portable=False)
+
+
 @holds("load_weights")
 def test_load_weights_widens_compressed_weights(cpu, rng):
     for dot in (cpu.floats, cpu.shorts):
@@ -700,7 +711,7 @@ def test_every_multiplier_is_tested_on_some_tier():
 
     features = {"fphp", "asimdhp", "bf16"}
     tiers = [*TIERS, *filter(None, (host.reduced_tier(tier, "bf16", features) for tier in TIERS))]
-    others = VPMADDWD_SINGLE, long_k_groups(INT8, 4)
+    others = SMLAL_SINGLE, VPMADDWD_SINGLE, long_k_groups(INT8, 4)
     tested = {
         type(instruction_set(tier).multiplier(dot))
         for tier in tiers
