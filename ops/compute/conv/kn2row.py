@@ -48,7 +48,7 @@ def kn2row_steps(
     target: Target,
 ) -> list[Step]:
     """Return the steps for a constant filter with one group."""
-    images, _, height, width, depth, _ = geometry
+    images, _, height, width, _, _ = geometry
     filters, taps = weights.tensor, geometry.taps
     channels = int(filters.shape[0])
     count = channels * taps
@@ -58,9 +58,8 @@ def kn2row_steps(
         filters.once("kn2row", lambda: filters.holding(filters.value.reshape(count, -1))), None
     )
     products = Tensor(FLOAT32, (images, height.size, width.size, count))
-    pixels = Geometry(
-        images, Axis(), *(Axis(axis.size, axis.size) for axis in (height, width)), depth
-    )
+    down, across = (Axis(axis.size, axis.size) for axis in (height, width))
+    pixels = geometry._replace(height=down, width=across)
     multiply = Gemm(source, products, pixels, by_tap, by_tap.matrices(), UNSCALED, target)
 
     padded, pad = _padded(products, height, width)
