@@ -149,7 +149,7 @@ def find_digest(digest: str, place: Hashable) -> RecentModel | None:
 
 
 def _reload(place: Hashable, is_wanted: Callable[[RecentModel], bool]) -> RecentModel | None:
-    for model in [*_models]:
+    for model in reversed([*_models]):
         if model.place == place and is_wanted(model):
             model.is_reloaded, model.last_use = True, next(_uses)
             return model
