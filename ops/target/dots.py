@@ -257,7 +257,9 @@ VPMADDWD = Dot(
     registers=RegisterUse(temporaries=1),
 )
 # This Dot widens each byte into a lane of its own, for depthwise filters that have only one row.
-VPMADDWD_SINGLE = VPMADDWD._replace(name="vpmaddwd_single", activation=INT8, kr=1)
+VPMADDWD_SINGLE = VPMADDWD._replace(
+    name="vpmaddwd_single", activation=INT8, kr=1, registers=RegisterUse()
+)
 VPDPBUSD = Dot("vpdpbusd", UINT8, INT8, kr=4, cycles=Cycles(0.5), loop=InnerLoop(unroll=2))
 TDPBUSD = VPDPBUSD._replace(
     name="tdpbusd",

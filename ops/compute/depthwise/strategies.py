@@ -40,6 +40,7 @@ _MAX_PIXELS = 8  # This limit on a tile's pixels is an estimate.
 # In an image, a tile of one pixel has too many loads with more rows, and too little work with fewer
 # channels.
 _MAX_STREAMED_ROWS, _MIN_STREAMED_CHANNELS = 3, 32
+_FEW_TAPS = 3
 _TYPICAL_WIDTH = 56  # This stands in for a variable output width when the tile is chosen.
 # Pixels that are a multiple of this many lines apart fall into few sets of the level 1 cache. On
 # Arm, the wide blocks that avoid the harm lose as often as they win.
@@ -187,6 +188,10 @@ class TiledStrategy(Strategy):
             # A tile cannot afford to fetch a cache line for half of it if it has few multiplies, or
             # if its own pixels evict the line before the next block reads the other half.
             blocks = {block for block in blocks if block >= line}
+        is_short_row = problem.filter_height == 1 and int(width.taps) <= _FEW_TAPS
+        if tier.name == "avx2" and is_short_row and channels % max(blocks) == 0:
+            # So few multiplies do not hide a tile's addressing, or its many streams of pixels.
+            blocks = {max(blocks)}
         block = min(
             blocks,
             key=lambda block: (_best_tile(target, dot, width, channels, k_groups, block), block),
