@@ -317,7 +317,6 @@ class Kn2Row(ConvAlgorithm):
     """A float layer with few output channels, whose taps fill the vectors. See `kn2row.py`."""
 
     _MOST_CHANNELS = 8  # With more, the direct GEMM fills its vectors and reuses its loads.
-    _FETCHES_PER_COPY = 4  # Staging some bytes takes about as long as fetching them so many times.
 
     def applies(self, layer: Convolution) -> bool:
         geometry, floats = layer.geometry, layer.target.tier.floats
@@ -336,22 +335,6 @@ class Kn2Row(ConvAlgorithm):
         multiplying = matrix_cycles(target, target.tier.floats, pixels, count, depth)
         return multiplying + int(geometry.rows) * count * term
 
-    def baseline(self, layer: Convolution, default: ConvAlgorithm) -> float:
-        """Add what the direct GEMM's cost leaves out, since it is small beside many channels."""
-        geometry, target = layer.geometry, layer.target
-        height, width = geometry.height, geometry.width
-        pixel_bytes = int(geometry.channels) * FLOAT32.itemsize
-        row_bytes = int(width.span(width.outputs)) * pixel_bytes
-        cycles = default.cost(layer)
-        if layer.gemm.patches.staged:
-            copied = int(geometry.images * height.span(height.outputs)) * row_bytes
-            cycles += self._FETCHES_PER_COPY * copied / target.memory.fetched_bytes_per_cycle
-        # Every tap reads the padded rows again, and they share the caches with their sources.
-        misses = target.miss_rate(2 * int(height.extent) * row_bytes)
-        return cycles + target.dram_cycles(
-            misses * int(geometry.rows) * geometry.taps * pixel_bytes
-        )
-
     def build(self, layer: Convolution) -> Step:
         *earlier, last = kn2row_steps(
             layer.source, layer.output, layer.geometry, layer.weights, layer.scaling, layer.target
@@ -365,7 +348,7 @@ CONV_ALGORITHMS = (
     DirectGemm("gemm"),
     WinogradTiles("winograd_4x4", side=4, margin=0.92),
     WinogradTiles("winograd_2x2", side=2, margin=0.92),
-    Kn2Row("kn2row", margin=0.7),
+    Kn2Row("kn2row", margin=0.8),
     ZeroSkipping("zero_skipping", margin=0.9),
     ByteWinogradColumns("byte_winograd", margin=0.92),
 )

@@ -47,6 +47,9 @@ class LeftArgs(Arguments):
     # These two come with `row_offsets`, unless each row is a single segment at offset zero.
     segment_offsets: MaybeAddress = ABSENT
     segments: MaybeInteger = ABSENT
+    # If given, bit n of a row's mask says that its segment n is padding, to be read from `zeros`.
+    padding_masks: MaybeAddress = ABSENT
+    zeros: MaybeAddress = ABSENT
 
 
 class EdgeArgs(Arguments):

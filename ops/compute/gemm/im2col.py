@@ -2,15 +2,16 @@
 
 The matrix is seldom built. A row is a list of segments, each of which is contiguous in the input,
 and two indirection tables give the offset of each row and of each segment within a row. There are
-three cases:
+four cases:
 
 - `Patches`: the input is the matrix already, as for a 1x1 convolution.
 - `WindowPatches`: the tables address the input under a sliding window.
+- `MaskedPatches`: so do these, and the kernel reads zeros for each tap that lies over padding.
 - `CopiedPatches`: very short segments, as on a 3-channel image, are copied into whole rows.
 
-If the input needs padding, or conversion to the Dot's type, it is staged: the part under each block
-of rows is first copied into scratch memory, with both applied. An image of one column that needs
-no conversion can skip that for the blocks between its padded ends.
+If the input needs padding that is not masked, or conversion to the Dot's type, it is staged: the
+part under each block of rows is first copied into scratch memory, with both applied. An image of
+one column that needs no conversion can skip that for the blocks between its padded ends.
 """
 
 from __future__ import annotations
@@ -20,12 +21,14 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ...core.algebra import Size, larger, smaller
-from ...core.buffers import ALIGNMENT, SLACK
-from ...core.elements import DType
+from ...core.buffers import ALIGNMENT, SLACK, Array
+from ...core.elements import FLOAT32, INT32, DType
 from ...core.errors import require
-from ...core.sizes import Span, ceil_div, fixed_or, is_one, memoized, provably, round_up
-from ...core.tensor import SCRATCH, Ref, Tensor
+from ...core.sizes import Span, ceil_div, fixed_or, is_one, memoized, provably, round_up, varies
+from ...core.tensor import SCRATCH, Ref, Tensor, constant, zeros
 from ...target.dots import FMA, SDOT, Dot
 from ...target.tiers import Tier
 from ..copy.call import STAGING_BYTES, PaddedCopyCall
@@ -50,6 +53,7 @@ class PatchBlock(NamedTuple):
     output_offset: Size = 0  # In a batched matmul, the block's matrix starts here in the output.
     first_pixel: Size = 0  # If there are tables, the first row is this pixel of its image.
     amx_stride: Size | None = None  # For AMX, every row's offset is a multiple of this.
+    padding: tuple[Ref, Ref] | None = None  # These are the rows' masks of padding, and some zeros.
 
     def left_args(self, row: Size, channel: Size) -> LeftArgs:
         """Return how a kernel finds the rows from `row` on, each from `channel` on."""
@@ -63,6 +67,8 @@ class PatchBlock(NamedTuple):
             row_offsets=rows.advance(row),
             segment_offsets=segments.at(),
             segments=segments.size,
+            padding_masks=self.padding[0].advance(row) if self.padding else None,
+            zeros=self.padding[1] if self.padding else None,
         )
 
 
@@ -82,6 +88,7 @@ class Patches:
 
     tables: Sequence[Tensor] = ()
     table_steps: Sequence[Step] = ()  # These fill any tables whose sizes are variable.
+    copies_padding = True  # If this is not set, the kernel itself substitutes zeros.
     stages_only_ends = False  # If set, a block with no padding is not copied, despite `staged`.
 
     @staticmethod
@@ -208,7 +215,9 @@ class WindowPatches(Patches):
     def __init__(self, source_type: DType, geometry: Geometry, dot: Dot) -> None:
         super().__init__(source_type, geometry, dot)
         # AMX loads evenly spaced rows, which run on into the next image row, and past the last.
-        self.staged |= dot.packing.is_amx or not all(axis.is_unpadded() for axis in geometry.axes)
+        is_padded = not all(axis.is_unpadded() for axis in geometry.axes)
+        self.staged |= dot.packing.is_amx or (is_padded and self.copies_padding)
+        self.taps_in_segment = geometry.taps_in_segment if self.copies_padding else 1
         self.image_size = geometry.height.size, geometry.width.size
         self.row_step = self.pixel_step = 1
         if self.staged and not dot.packing.is_amx:
@@ -267,7 +276,7 @@ class WindowPatches(Patches):
         segments = (
             (depth.taps, self.plane * (1 if self.staged else depth.dilation)),
             (height.taps, height.dilation * self.row_stride),
-            (width.taps // self.geometry.taps_in_segment, width.dilation * channels),
+            (width.taps // self.taps_in_segment, width.dilation * channels),
         )
         steps: list[Step] = []
         self.tables = [offset_table(rows, steps), offset_table(segments, steps)]
@@ -426,6 +435,65 @@ class CopiedPatches(WindowPatches):
             yield PatchBlock(block.rows, self.copies, self.row_length)
 
 
+class MaskedPatches(WindowPatches):
+    """Padded floats that are read in place. Each tap is a segment, which a mask may replace."""
+
+    copies_padding = False
+
+    @staticmethod
+    def segment_length(geometry: Geometry) -> Size:
+        return geometry.channels
+
+    def __init__(self, source_type: DType, geometry: Geometry, dot: Dot) -> None:
+        super().__init__(source_type, geometry, dot)
+        down, across = (_is_padding(axis) for axis in (geometry.height, geometry.width))
+        by_tap = (down[:, None, :, None] | across[None, :, None, :]).reshape(-1, geometry.taps)
+        self.masks = constant(by_tap @ (1 << np.arange(geometry.taps)), INT32)
+        self.zeros = zeros((int(geometry.channels),), source_type)
+
+    def blocks(
+        self,
+        emitter: Emitter,
+        source: Tensor,
+        rows: Span,
+        zero_point: Size = 0,
+        pixel_stride: int = 0,
+    ) -> Iterator[PatchBlock]:
+        _, _, height, width, channels, _ = self.geometry
+        left, _ = width.overlap(0, width.outputs)
+        for block in super().blocks(emitter, source, rows):
+            top = larger(height.before - block.first_pixel // width.outputs * height.stride, 0)
+            yield block._replace(
+                source=block.source.advance(-top * self.row_stride - left * channels),
+                padding=(self.masks.at(block.first_pixel), self.zeros.at()),
+            )
+
+
+def _is_padding(axis: Axis) -> Array:
+    """Return whether each tap of each output lies over padding, as [output, tap]."""
+    size, outputs, taps, stride, dilation, before, _ = map(int, axis)
+    positions = np.arange(outputs)[:, None] * stride + np.arange(taps) * dilation - before
+    return (positions < 0) | (positions >= size)
+
+
+def _suits_masks(geometry: Geometry, channels: Size) -> bool:
+    """Whether masks can replace a padded copy, and that copy would cost more than they do.
+
+    It does if each pixel meets few weights, and is long enough to be a segment of its own.
+    """
+    _, depth, height, width, inputs, groups = geometry
+    if varies(*height, *width, inputs, channels) or groups > 1 or depth != Axis():
+        return False
+    is_padded = not (height.is_unpadded() and width.is_unpadded())
+    # A mask is an int32. A column's copy is short already.
+    if not (is_padded and 1 < geometry.taps < 32 and width.size > 1):
+        return False
+    # These limits are estimates.
+    if height.stride * width.stride > 1:
+        return bool(inputs >= 16 >= channels)
+    return bool(inputs >= 48 and channels <= 8)
+
+
 @memoized
 def segment_length(geometry: Geometry, source_type: DType, channels: Size, tier: Tier) -> Size:
     return patches_type(geometry, source_type, channels, tier).segment_length(geometry)
@@ -437,6 +505,8 @@ def patches_type(
     """Choose how the left operand is read. `channels` counts the output channels."""
     if geometry.is_dense:
         return Patches
+    if source_type == tier.floats.activation == FLOAT32 and _suits_masks(geometry, channels):
+        return MaskedPatches
     length = Patches.segment_length(geometry)
     segments = geometry.taps // geometry.taps_in_segment
     dot = tier.fastest_dot(source_type)

@@ -34,6 +34,7 @@ from ...simd.vector import (
     pinned,
     repeat,
     scalar,
+    select,
 )
 from ...target.dots import Dot
 from ..weighted.wide_sums_kernel import WideSums
@@ -99,6 +100,19 @@ def row_starts(left: LeftArgs, row: Value, row_numbers: list[Any]) -> list[Point
         return [left.source + left.row_offsets[row + number] for number in row_numbers]
     first = left.source + row * left.source_stride
     return [first + number * left.source_stride for number in row_numbers]
+
+
+def unless_padding(
+    left: LeftArgs, rows: list[Value], segment: Operand, starts: list[Pointer]
+) -> list[Pointer]:
+    """Return where a segment of these rows starts, or zeros for each that `left` has masked."""
+    if not (masks := left.padding_masks):
+        return starts
+    bit = scalar(1, INT64) << segment
+    return [
+        select((masks[row].astype(INT64) & bit) > 0, left.zeros, start)
+        for row, start in zip(rows, starts)
+    ]
 
 
 def lookahead_addresses(
@@ -200,7 +214,8 @@ class DepthLoop:
             state = self._with_outliers(starts, accumulators), starts, weights, prefetches
             return self._blocks(state) if self.block else list(self._segment(sums, state)[0])
 
-        offsets = [args.left.row_offsets[row + number] for number in row_numbers]
+        rows = [row + number for number in row_numbers]
+        offsets = [args.left.row_offsets[each] for each in rows]
         accumulators = self._with_outliers([args.left.source + at for at in offsets], accumulators)
         segments, count = args.left.segment_offsets, args.left.segments
         if args.edges and edge is not None:
@@ -215,8 +230,9 @@ class DepthLoop:
         def segment(index: Operand, state: Any) -> Any:
             accumulators, weights, prefetches = state
             source = args.left.source + segments[index]
+            starts = unless_padding(args.left, rows, index, [source + at for at in offsets])
             accumulators, _, *rest = self._segment(
-                sums, (accumulators, [source + at for at in offsets], weights, prefetches)
+                sums, (accumulators, starts, weights, prefetches)
             )
             return accumulators, *rest
 

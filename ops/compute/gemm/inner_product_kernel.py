@@ -35,7 +35,7 @@ from ...simd.vector import (
 from ...target.dots import Dot
 from ..weighted.epilogue_kernel import scale_tile, start_tile, store_tile
 from .call import GemmCall, GemmTile, columns_at_once
-from .inner_loop_kernel import LoopSettings, row_starts
+from .inner_loop_kernel import LoopSettings, row_starts, unless_padding
 
 Load = Callable[[], Value]
 # With fewer accumulators than this, each k-group of an iteration gets a set of its own, to hide
@@ -172,8 +172,10 @@ class _InnerProducts:
             chains[-1] = add_k_group(chains[-1], length - kr, keep)
         return chains, [column + length for column in columns]
 
-    def sums(self, rows: list[Pointer], columns: list[Pointer]) -> list[Value]:
-        """Return a vector for each row, with a lane for each column."""
+    def sums(
+        self, numbers: list[Value], rows: list[Pointer], columns: list[Pointer]
+    ) -> list[Value]:
+        """Return a vector for each row, with a lane for each column. `numbers` are the rows'."""
         left, is_bytewise = self.args.left, self.lanewise.is_bytewise
         has_zero_row = is_bytewise and self.unpacked.left_zero is not None
         has_zero_column = is_bytewise and self.unpacked.right_zero is not None
@@ -181,13 +183,12 @@ class _InnerProducts:
         count = self.dot.loop.unroll if height * width < _INDEPENDENT_CHAINS else 1
         chains = [[[self.isa.zeros(self.dot)] * width] * height] * count
         if offsets := left.segment_offsets:
-            chains, _ = repeat(
-                left.segments,
-                lambda n, state: self._segment(
-                    state[0], [row + offsets[n] for row in rows], state[1]
-                ),
-                (chains, columns),
-            )
+
+            def add_segment(n: Value, state: Any) -> Any:
+                starts = unless_padding(left, numbers, n, [row + offsets[n] for row in rows])
+                return self._segment(state[0], starts, state[1])
+
+            chains, _ = repeat(left.segments, add_segment, (chains, columns))
         else:
             chains, _ = self._segment(chains, rows, columns)
         grid = [[sum(each[1:], each[0]) for each in zip(*row)] for row in zip(*chains)]
@@ -222,7 +223,8 @@ def inner_product_gemm(
             row = minimum(number * height, maximum(args.rows - height, 0))
             rows, starts = [row + n for n in row_numbers], row_starts(args.left, row, row_numbers)
             parts = [
-                products.sums(starts, columns[at : at + at_once]) for at in range(0, width, at_once)
+                products.sums(rows, starts, columns[at : at + at_once])
+                for at in range(0, width, at_once)
             ]
             firsts = start_tile(isa, dot, rounding, args.epilogue, channel, vectors, rows)
             accumulators = []

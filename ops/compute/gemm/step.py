@@ -98,7 +98,7 @@ class Gemm(WeightedStep):
         self.tiles = blocking.tiles
         self.calls = PanelCalls(self.panels, blocking, target, itemsize, self.has_int64_sums)
         self.edges = None
-        if can_skip_padding(self, geometry, self.panels):
+        if self.patches.copies_padding and can_skip_padding(self, geometry, self.panels):
             self.edges = PaddedEdges(self, geometry, self.panels)
 
         # Describe the work to the scheduler. `Step` explains these attributes.

@@ -1,9 +1,11 @@
-"""kn2row is right for any window, and is chosen where a padded copy would cost more."""
+"""kn2row is right for any window, and is chosen where the direct GEMM would leave lanes idle."""
 
 import layers
 import numpy as np
 import pytest
 from models import SAME, VALID, Model, random_values
+
+from tflite_accel.system import host
 
 pytestmark = pytest.mark.every_tier
 
@@ -52,8 +54,9 @@ def test_an_infinity_reaches_only_the_windows_over_it(compare, force, rng):
     assert is_kn2row(compare(convolution(rng, values.shape, 1, (3, 3), dilation=2), [values]))
 
 
-@pytest.mark.parametrize(("depth", "dilation", "is_chosen"), [(256, 9, True), (4, 1, False)])
-def test_only_a_deep_layer_chooses_it(compare, depth, dilation, is_chosen, rng):
+@pytest.mark.parametrize(("depth", "is_chosen"), [(256, True), (4, False)])
+def test_an_in_order_core_chooses_it_for_a_deep_layer(compare, monkeypatch, depth, is_chosen, rng):
+    monkeypatch.setattr(host, "in_order", lambda: True)
     shape = 1, 12, 12, depth
-    built = convolution(rng, shape, 1, (3, 3), dilation=dilation)
+    built = convolution(rng, shape, 1, (3, 3))
     assert is_kn2row(compare(built, [random_values(rng, shape, "float32")])) == is_chosen
