@@ -12,6 +12,16 @@ from models import SAME, VALID, Model, random_quantization, random_values
 CHANNELS = 16
 
 
+def float_convolution(rng, shape, channels, taps, margins=None, **window):
+    """Return a model of one convolution. It follows a PAD, if there are `margins` for one."""
+    model = Model()
+    source = model.input(shape, "float32")
+    if margins:
+        padding = model.constant([(0, 0), *margins, (0, 0)], "int32")
+        source = model.add("PAD", [source, padding], model.like(source))
+    return model.build(layers.conv(model, rng, source, channels, taps, **window))
+
+
 class ImageGraph:
     """`sizes` has a row of (images, height, width) for each run. Each move adds to `values`."""
 

@@ -1,9 +1,9 @@
 """kn2row is right for any window, and is chosen where the direct GEMM would leave lanes idle."""
 
-import layers
 import numpy as np
 import pytest
-from models import SAME, VALID, Model, random_values
+from image_graphs import float_convolution
+from models import SAME, VALID, random_values
 
 from tflite_accel.system import host
 
@@ -12,15 +12,6 @@ pytestmark = pytest.mark.every_tier
 
 def is_kn2row(kinds):
     return sum(kind.startswith("gemm") for kind in kinds) == 2 and "im2col gemm" not in kinds
-
-
-def convolution(rng, shape, channels, taps, margins=None, **window):
-    model = Model()
-    source = model.input(shape, "float32")
-    if margins:
-        padding = model.constant([(0, 0), *margins, (0, 0)], "int32")
-        source = model.add("PAD", [source, padding], model.like(source))
-    return model.build(layers.conv(model, rng, source, channels, taps, **window))
 
 
 @pytest.mark.parametrize(
@@ -36,14 +27,14 @@ def convolution(rng, shape, channels, taps, margins=None, **window):
 def test_any_window(compare, force, channels, taps, window, rng):
     force("kn2row")
     shape = 2, 7, 10, 13
-    built = convolution(rng, shape, channels, taps, **window)
+    built = float_convolution(rng, shape, channels, taps, **window)
     assert is_kn2row(compare(built, [random_values(rng, shape, "float32")], threads=2))
 
 
 @pytest.mark.parametrize(("shape", "taps"), [((1, 9, 5, 8), (3, 1)), ((1, 1, 9, 8), (1, 3))])
 def test_products_that_lie_inside_their_padding(compare, force, shape, taps, rng):
     force("kn2row")
-    built = convolution(rng, shape, 2, taps)
+    built = float_convolution(rng, shape, 2, taps)
     assert is_kn2row(compare(built, [random_values(rng, shape, "float32")]))
 
 
@@ -51,12 +42,12 @@ def test_an_infinity_reaches_only_the_windows_over_it(compare, force, rng):
     force("kn2row")
     values = random_values(rng, (1, 6, 6, 8), "float32")
     values[0, 1, 4, 3] = np.inf
-    assert is_kn2row(compare(convolution(rng, values.shape, 1, (3, 3), dilation=2), [values]))
+    assert is_kn2row(compare(float_convolution(rng, values.shape, 1, (3, 3), dilation=2), [values]))
 
 
 @pytest.mark.parametrize(("depth", "is_chosen"), [(256, True), (4, False)])
 def test_an_in_order_core_chooses_it_for_a_deep_layer(compare, monkeypatch, depth, is_chosen, rng):
     monkeypatch.setattr(host, "in_order", lambda: True)
     shape = 1, 12, 12, depth
-    built = convolution(rng, shape, 1, (3, 3))
+    built = float_convolution(rng, shape, 1, (3, 3))
     assert is_kn2row(compare(built, [random_values(rng, shape, "float32")])) == is_chosen

@@ -4,6 +4,7 @@ import layers
 import numpy as np
 import pytest
 from groups import check_guarded, force_bands
+from image_graphs import float_convolution
 from machines import pose_as_small_machine
 from models import SAME, VALID, Model, random_values
 from planning import watching
@@ -22,15 +23,6 @@ CASES = [
 ]
 
 
-def convolution(rng, shape, channels, taps, margins, window):
-    model = Model()
-    source = model.input(shape, "float32")
-    if margins:
-        padding = model.constant([(0, 0), *margins, (0, 0)], "int32")
-        source = model.add("PAD", [source, padding], model.like(source))
-    return model.build(layers.conv(model, rng, source, channels, taps, **window))
-
-
 def copies_its_input(seen):
     return any(str(each.kernel).startswith("stage") for each in seen.kernels)
 
@@ -42,7 +34,11 @@ def test_any_window_needs_no_copy(compare, force, monkeypatch, case, algorithm, 
     monkeypatch.setattr(Kn2Row, "applies", lambda *_: False)
     force(algorithm)
     with watching() as seen:
-        compare(convolution(rng, *case), [random_values(rng, case[0], "float32")], threads=3)
+        compare(
+            float_convolution(rng, *case[:-1], **case[-1]),
+            [random_values(rng, case[0], "float32")],
+            threads=3,
+        )
     assert not copies_its_input(seen)
 
 
@@ -50,7 +46,7 @@ def test_many_output_channels_take_a_copy(compare, force, rng):
     force("gemm")
     shape = 1, 5, 5, 48
     with watching() as seen:
-        compare(convolution(rng, shape, 24, (3, 3), None, {}), [np.ones(shape, "float32")])
+        compare(float_convolution(rng, shape, 24, (3, 3)), [np.ones(shape, "float32")])
     assert copies_its_input(seen)
 
 
