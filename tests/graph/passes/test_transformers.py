@@ -110,8 +110,10 @@ def test_grouped_queries_read_a_cache_where_it_lies(tier, tokens, rng):
     built = graph.build(graph.matmul(graph.softmax(graph.apply("MUL", scores, 0.9)), values))
     check(built, tier, threads=2)
     steps = steps_of(built)
-    assert {step.kind for step in steps} == {"repack", "gemm > softmax > gemm"}
-    assert {step.output_shape[0] for step in steps if step.kind == "repack"} == {heads}
+    assert {step.kind for step in steps if step.kind != "repack"} == {"gemm > softmax > gemm"}
+    # One token's few rows need no packing. For more, each head is packed once for its whole group.
+    packed = {step.output_shape[0] for step in steps if step.kind == "repack"}
+    assert packed == (set() if tokens == 1 else {heads})
 
 
 @pytest.mark.parametrize("zero_point", [0, -128, 31])
