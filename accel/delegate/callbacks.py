@@ -22,6 +22,7 @@ import numpy as np
 from ..ops.core.errors import Unsupported
 from ..ops.target.tiers import Tier
 from ..runtime.linker import node_entries
+from ..runtime.structs import NEED_EDIT_CHECK
 from ..system import interrupts
 from ..system.logs import logger
 from ..tflite import abi
@@ -48,6 +49,8 @@ _spare_structs: dict[Options, list[int]] = defaultdict(list)
 # These go by `user_data`. A daemon thread may be running one while Python shuts down.
 _partitions: dict[int, Partition] = abi.immortal({})
 _latest = threading.local()  # Its `failure` says why a callback in this thread last failed.
+# The application may have asked NumPy for errors, which planning would meet in ordinary weights.
+_ignoring_float_errors = functools.partial(np.errstate, all="ignore")
 
 
 def lease_struct(options: Options) -> tuple[int, DelegateState]:
@@ -88,8 +91,7 @@ def _callback(result: Any, *parameters: Any) -> Callable[..., int]:
             try:
                 if interrupts.is_pending():  # The runtime retries after some failures.
                     return abi.ERROR
-                with np.errstate(all="ignore"):  # The application may have asked for errors.
-                    return function(abi.Context.from_address(address), *arguments) or abi.OK
+                return function(abi.Context.from_address(address), *arguments) or abi.OK
             except Unsupported as reason:
                 message = str(reason)
             except BaseException as error:
@@ -124,11 +126,12 @@ def _claim(context: abi.Context, delegate: int) -> None:
         return
     if has_no_delegate := is_undelegated(plan):
         unmark_tensors(context)
-    subgraph = state.choose_nodes(context, _preserves_all_tensors(), has_no_delegate)
-    if subgraph.claim.accepted:
-        _make_partitions(context, subgraph, delegate, {*plan})
-    subgraph.store_claim()
-    state.write_dot()
+    with _ignoring_float_errors():
+        subgraph = state.choose_nodes(context, _preserves_all_tensors(), has_no_delegate)
+        if subgraph.claim.accepted:
+            _make_partitions(context, subgraph, delegate, {*plan})
+        subgraph.store_claim()
+        state.write_dot()
 
 
 def _preserves_all_tensors() -> bool:
@@ -195,7 +198,11 @@ WITHDRAWAL = _new_struct(_withdraw)
 
 @_callback(c_int64, c_void_p, c_int64)
 def _answer(_context: abi.Context, slot: int, need: int) -> None:
-    _partitions[slot].answer(need)
+    if need == NEED_EDIT_CHECK:  # Each new interpreter may ask this. It only compares bytes.
+        _partitions[slot].check_for_edits()
+        return
+    with _ignoring_float_errors():
+        _partitions[slot].answer(need)
 
 
 def _release(_context: int, slot: int, partitions: dict[int, Partition] = _partitions) -> None:

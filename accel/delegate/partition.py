@@ -118,14 +118,16 @@ class Partition:
         if self._runtime_nodes:
             self._runtime_nodes.free()
 
+    def check_for_edits(self) -> None:
+        """Forget an inherited plan before its first run, if the program has changed a constant."""
+        if self.subgraph.origin.is_edited:
+            self._withdraw_from_lease()
+        self.slot["needs_edit_check"] = 0
+
     def answer(self, need: int) -> None:
         """Do what native code asks for."""
         if need == structs.NEED_PLAN:
             self._plan_or_hand_back()
-        elif need == structs.NEED_EDIT_CHECK:
-            if self.subgraph.origin.is_edited:
-                self._withdraw_from_lease()
-            self.slot["needs_edit_check"] = 0
         elif need == structs.NEED_END_OF_PLANNING:
             self._end_planning()
         elif need == structs.NEED_BETTER_PLAN:

@@ -54,10 +54,10 @@ class Fallback:
         self._inputs_and_outputs = (*self._inputs, *native.OutputIndices().tolist())
         self._tensor_count: int = native.NumTensors(0)
         self._subgraphs = Subgraphs(delegate._state)
-        native.ModifyGraphWithDelegate(delegate._get_native_delegate_pointer())
-        self._subgraphs.save_runs(_FIRST_RUNS_BYTES)
-        # The spare is quicker than nodes that a partition hands back, so that is a last resort.
         policy = self._subgraphs.policy
+        policy.save_limit = _FIRST_RUNS_BYTES
+        native.ModifyGraphWithDelegate(delegate._get_native_delegate_pointer())
+        # The spare is quicker than nodes that a partition hands back, so that is a last resort.
         self._may_hand_back = policy.hands_back
         policy.hands_back = False
 
