@@ -40,7 +40,7 @@ _MAX_PIXELS = 8  # This limit on a tile's pixels is an estimate.
 # In an image, a tile of one pixel has too many loads with more rows, and too little work with fewer
 # channels.
 _MAX_STREAMED_ROWS, _MIN_STREAMED_CHANNELS = 3, 32
-_FEW_TAPS = 3
+_FEW_TAPS = 3  # On AVX2, a filter of one row with at most this many takes the widest block.
 _TYPICAL_WIDTH = 56  # This stands in for a variable output width when the tile is chosen.
 # Pixels that are a multiple of this many lines apart fall into few sets of the level 1 cache. On
 # Arm, the wide blocks that avoid the harm lose as often as they win.

@@ -15,8 +15,9 @@ from ...core.sizes import fixed_or, is_one, memoized, provably
 from ...target.tiers import Target
 from ..step import RowWindow
 from .geometry import Geometry
-from .im2col import Patches, patches_type
+from .im2col import Patches
 from .layout import PanelLayout
+from .patch_choice import patches_type
 from .tiling import TYPICAL_K_GROUPS, TileChoice, best_tiles
 
 # The next panel is prefetched if each serves about this many rows. With more, its first fetch is

@@ -2,7 +2,7 @@
 
 The matrix is seldom built. A row is a list of segments, each of which is contiguous in the input,
 and two indirection tables give the offset of each row and of each segment within a row. There are
-four cases:
+four cases, among which `patch_choice.py` chooses:
 
 - `Patches`: the input is the matrix already, as for a 1x1 convolution.
 - `WindowPatches`: the tables address the input under a sliding window.
@@ -25,12 +25,11 @@ import numpy as np
 
 from ...core.algebra import Size, larger, smaller
 from ...core.buffers import ALIGNMENT, SLACK, Array
-from ...core.elements import FLOAT32, INT32, DType
+from ...core.elements import INT32, DType
 from ...core.errors import require
-from ...core.sizes import Span, ceil_div, fixed_or, is_one, memoized, provably, round_up, varies
+from ...core.sizes import Span, ceil_div, fixed_or, is_one, provably, round_up
 from ...core.tensor import SCRATCH, Ref, Tensor, constant, zeros
-from ...target.dots import FMA, SDOT, Dot
-from ...target.tiers import Tier
+from ...target.dots import Dot
 from ..copy.call import STAGING_BYTES, PaddedCopyCall
 from ..copy.progression import offset_table
 from ..emitter import Emitter
@@ -474,49 +473,3 @@ def _is_padding(axis: Axis) -> Array:
     size, outputs, taps, stride, dilation, before, _ = map(int, axis)
     positions = np.arange(outputs)[:, None] * stride + np.arange(taps) * dilation - before
     return (positions < 0) | (positions >= size)
-
-
-def _suits_masks(geometry: Geometry, channels: Size) -> bool:
-    """Whether masks can replace a padded copy, and that copy would cost more than they do.
-
-    It does if each pixel meets few weights, and is long enough to be a segment of its own.
-    """
-    _, depth, height, width, inputs, groups = geometry
-    if varies(*height, *width, inputs, channels) or groups > 1 or depth != Axis():
-        return False
-    is_padded = not (height.is_unpadded() and width.is_unpadded())
-    # A mask is an int32. A column's copy is short already.
-    if not (is_padded and 1 < geometry.taps < 32 and width.size > 1):
-        return False
-    # These limits are estimates.
-    if height.stride * width.stride > 1:
-        return bool(inputs >= 16 >= channels)
-    return bool(inputs >= 48 and channels <= 8)
-
-
-@memoized
-def segment_length(geometry: Geometry, source_type: DType, channels: Size, tier: Tier) -> Size:
-    return patches_type(geometry, source_type, channels, tier).segment_length(geometry)
-
-
-def patches_type(
-    geometry: Geometry, source_type: DType, channels: Size, tier: Tier
-) -> type[Patches]:
-    """Choose how the left operand is read. `channels` counts the output channels."""
-    if geometry.is_dense:
-        return Patches
-    if source_type == tier.floats.activation == FLOAT32 and _suits_masks(geometry, channels):
-        return MaskedPatches
-    length = Patches.segment_length(geometry)
-    segments = geometry.taps // geometry.taps_in_segment
-    dot = tier.fastest_dot(source_type)
-    # These limits are estimates. A segment of 32 bytes is copied by one or two loads and stores.
-    is_short = length * dot.activation.itemsize <= 32 and 1 < segments <= 16
-    # The inner loop is wasteful on a segment that ends in a partial iteration, or has few k-groups.
-    is_wasteful = length % (dot.kr * dot.loop.unroll) or length <= 4 * dot.kr
-    # The copy costs about as much as multiplying the padding for one vector of output channels, or
-    # for two with sdot, which is cheap. Floats that are broadcast from memory have no padding.
-    vectors = 4 if dot is FMA else 2 if dot is SDOT else 1
-    if is_short and is_wasteful and geometry.groups == 1 and channels > vectors * tier.lanes:
-        return CopiedPatches
-    return WindowPatches

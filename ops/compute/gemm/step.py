@@ -28,9 +28,10 @@ from .blocking import plan_blocks
 from .call import DepthArgs, EdgeArgs, GemmCall, GemmTile, LeftArgs, RightArgs
 from .edges import PaddedEdges, can_skip_padding
 from .geometry import Geometry
-from .im2col import PatchBlock, segment_length
+from .im2col import PatchBlock
 from .panel_calls import PanelCalls, ReadyPanels, Stream
 from .panels import pack_panels
+from .patch_choice import segment_length
 from .runtime_packing import RuntimeMatrices, pack_at_run_time
 from .tiling import TYPICAL_ROWS, PanelRun, TileChoice
 
