@@ -68,9 +68,10 @@ class Code:
             return self.numbers[size]
         known = self._scopes[size.form.depth].registers
         key = identity(size)
-        if key not in known:
-            known[key] = self._compute(size)
-        return known[key]
+        register = known.get(key)
+        if register is None:
+            register = known[key] = self._compute(size)
+        return register
 
     def define(self, size: Symbolic, register: int) -> bool:
         """Say in which register a variable arrives. Return False if it already has another."""
@@ -100,12 +101,12 @@ class Code:
     def _compute(self, size: Symbolic) -> int:
         """Emit the instructions for a size, in the scope of its depth, and return its register."""
         atoms, terms = self.algebra.atoms, size.form.terms
-        numbers = {number for monomial in terms for number in monomial}
-        latest = max(numbers, key=lambda number: (atoms[number].size.form.depth, number))
+        depth = size.form.depth
+        latest = max([n for term in terms for n in term if atoms[n].size.form.depth == depth])
         operation, operands, atom = atoms[latest]
         # Unless the size is a single atom, write it as `atom * factor + rest` (Horner's rule).
         # `latest` is the atom that changes most often, so the other two can move to outer scopes.
-        if identity(atom) != identity(size):
+        if size.constant or size.form is not atom.form:
             factor: Terms = {}
             rest: Terms = {(): size.constant}
             for monomial, number in terms.items():
@@ -118,7 +119,7 @@ class Code:
             return self._instruction(Opcode.MULTIPLY_ADD, size, parts)
         # Compute earlier atoms first, since an atom may depend on a longer chain of others than
         # Python can recurse through.
-        while not size.form.depth and self._atoms_done < latest:
+        while not depth and self._atoms_done < latest:
             earlier = atoms[self._atoms_done]
             self._atoms_done += 1
             if not earlier.size.form.depth:

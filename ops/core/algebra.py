@@ -114,7 +114,7 @@ class Algebra:
         """Return the atom for an operation, given bounds on its result."""
         if low == high:
             return low
-        depth = max(size.form.depth for size in operands if isinstance(size, Symbolic))
+        depth = max([size.form.depth for size in operands if isinstance(size, Symbolic)])
         hint = 0 if depth else _MEANINGS[operation](*map(estimate, operands))
         key = (operation, *map(identity, operands))
         if operation is Operation.SAME:
@@ -141,30 +141,36 @@ class Algebra:
         return size
 
     def polynomial(self, terms: Terms, low: int = -UNBOUNDED, high: int = UNBOUNDED) -> Size:
-        """Return the Size with these terms. The caller may know tighter bounds than they imply."""
-        constant = terms.get((), 0)
-        terms = {monomial: factor for monomial, factor in terms.items() if monomial and factor}
+        """Return the Size with these terms, whose dict it takes over.
+
+        The caller may know tighter bounds than the terms imply.
+        """
+        constant = terms.pop((), 0)
+        if 0 in terms.values():
+            terms = {monomial: factor for monomial, factor in terms.items() if factor}
         if not terms:
             return constant
         key = frozenset(terms.items())
         form = self._forms.get(key) or self._forms.setdefault(key, self._form(terms))
-        form.low, form.high = max(form.low, low - constant), min(form.high, high - constant)
+        if low - constant > form.low:
+            form.low = low - constant
+        if high - constant < form.high:
+            form.high = high - constant
         return Symbolic(form, constant)
 
     def _form(self, terms: Terms) -> Form:
         """Return a new Form, whose bounds, hint and depth follow from those of its atoms."""
-        form = Form(self, terms, low=0, high=0, hint=0, depth=0)
+        least = most = hint = depth = 0
         for monomial, factor in terms.items():
             low = high = factor
             for number in monomial:
                 atom = self.atoms[number].size.form
                 low, high = _product_bounds(low, high, atom.low, atom.high)
                 factor *= atom.hint
-                form.depth = max(form.depth, atom.depth)
-            form.low += low
-            form.high += high
-            form.hint += factor
-        return form
+                if atom.depth > depth:
+                    depth = atom.depth
+            least, most, hint = least + low, most + high, hint + factor
+        return Form(self, terms, least, most, hint, depth)
 
     def close(self) -> None:
         """Break the reference cycles with the sizes, so that they are freed at once."""
@@ -195,11 +201,10 @@ class Symbolic:
     def __add__(self, other: Size) -> Size:
         if not isinstance(other, Symbolic):
             return Symbolic(self.form, self.constant + _as_int(other))
-        results = self.form.algebra.results
-        key = "+", self.form, other.form
+        first, second = self.form, other.form
+        results, key = first.algebra.results, ("+", first, second)
         if key not in results:
-            first, second = self.form, other.form
-            terms = dict(first.terms)
+            terms = first.terms.copy()
             for monomial, factor in second.terms.items():
                 terms[monomial] = terms.get(monomial, 0) + factor
             low, high = first.low + second.low, first.high + second.high
@@ -208,21 +213,31 @@ class Symbolic:
 
     def __mul__(self, other: Size) -> Size:
         if not isinstance(other, Symbolic):
-            other = _as_int(other)
-            if other in (0, 1):
-                return self if other else 0
+            return self._scaled(_as_int(other))
         results = self.form.algebra.results
-        key = "*", self.form, self.constant, identity(other)
+        key = "*", self.form, self.constant, other.form, other.constant
         if key not in results:
             low, high = _product_bounds(lowest(self), highest(self), lowest(other), highest(other))
-            terms = _product(self.terms, _terms(other))
+            terms = _product(self.terms, other.terms)
             results[key] = self.form.algebra.polynomial(terms, low, high)
+        return results[key]
+
+    def _scaled(self, factor: int) -> Size:
+        if factor in (0, 1):
+            return self if factor else 0
+        form = self.form
+        results, key = form.algebra.results, ("*", form, self.constant, factor)
+        if key not in results:
+            terms = {monomial: number * factor for monomial, number in form.terms.items()}
+            terms[()] = self.constant * factor
+            low, high = _product_bounds(factor, factor, lowest(self), highest(self))
+            results[key] = form.algebra.polynomial(terms, low, high)
         return results[key]
 
     __radd__, __rmul__ = __add__, __mul__
 
     def __neg__(self) -> Size:
-        return self * -1
+        return self._scaled(-1)
 
     def __sub__(self, other: Size) -> Size:
         return self + -other
@@ -410,6 +425,11 @@ def _product(first: Terms, second: Terms) -> Terms:
 
 
 def _product_bounds(low: int, high: int, other_low: int, other_high: int) -> tuple[int, int]:
+    if other_low >= 0:  # This is the usual case, and needs no search among the corners.
+        return (
+            low * (other_low if low >= 0 else other_high),
+            high * (other_high if high >= 0 else other_low),
+        )
     corners = low * other_low, low * other_high, high * other_low, high * other_high
     return min(corners), max(corners)
 

@@ -289,8 +289,31 @@ class WindowPatches(Patches):
         zero_point: Size = 0,
         pixel_stride: int = 0,
     ) -> Iterator[PatchBlock]:
-        images, depth, height, width, channels, _ = self.geometry
+        images, depth, height, width, _, _ = self.geometry
         pixels = height.outputs * width.outputs
+        for plane, part in emitter.periods(rows, pixels, images * depth.outputs):
+            for block in emitter.chunks(part, self.block_rows, self.block_multiple):
+                yield from self.block_of(emitter, source, plane, block, zero_point, pixel_stride)
+
+    def block_of(
+        self,
+        emitter: Emitter,
+        source: Tensor,
+        plane: Size,
+        pixels: Span,
+        zero_point: Size,
+        pixel_stride: int,
+    ) -> Iterator[PatchBlock]:
+        """Yield the block for some pixels of one output plane, once for each branch of the plan.
+
+        The pixels must fit the memory that `reserve` has set aside for a block.
+        """
+        _, depth, height, width, channels, _ = self.geometry
+        image = plane // depth.outputs
+        first_z = plane % depth.outputs * depth.stride - depth.before
+        first = pixels.start // width.outputs  # The block covers `count` output rows from this one.
+        count = ceil_div(pixels.stop, width.outputs) - first
+        top_padding, inside = height.overlap(first, count)
         left_padding, columns = width.overlap(0, width.outputs)
         image_height, image_width = self.image_size
         stride = pixel_stride or channels
@@ -298,14 +321,12 @@ class WindowPatches(Patches):
         if pixel_stride or self.pixel_step > 1:
             stage = functools.partial(self._stage_by_rows, stride * self.pixel_step)
 
-        def row_at(image: Size, z: Size, y: Size) -> Ref:
-            row = (image * depth.size + z) * image_height + y * self.row_step
+        def first_row_at(z: Size) -> Ref:
+            row = (image * depth.size + z) * image_height + inside.start * self.row_step
             pixel = row * image_width + columns.start * self.pixel_step
             return source.at(pixel * stride, self.source_type)
 
-        def staged_copy(image: Size, first_z: Size, first: Size, count: Size) -> Ref:
-            """Stage the input under `count` output rows from `first` on, and return the copy."""
-            top_padding, inside = height.overlap(first, count)
+        def staged_copy() -> Ref:
             start = SCRATCH.at(0, self.dtype)
             for tap in emitter.repeat(depth.taps):
                 z = first_z + tap * depth.dilation
@@ -326,37 +347,21 @@ class WindowPatches(Patches):
                     after=height.span(count) * self.row_stride - end * has_input,
                 )
                 into = start.advance(tap * self.plane)
-                stage(emitter, row_at(image, z, inside.start), into, zero_point, staging)
+                stage(emitter, first_row_at(z), into, zero_point, staging)
             return start
 
-        def starts(image: Size, first_z: Size, first: Size, count: Size) -> Iterator[Ref]:
-            """Yield where the input under those rows starts, once for each branch of the plan."""
-            _, inside = height.overlap(first, count)
-            branches: Iterable[int] = [self.staged]
-            if self.stages_only_ends and not pixel_stride:
-                branches = emitter.cases(height.span(count) - inside.length, (0, 1))
-            for is_staged in branches:
-                if is_staged:
-                    yield staged_copy(image, first_z, first, count)
-                else:
-                    yield row_at(image, first_z, inside.start)
-
         row_offsets, segment_offsets = self.tables
-        for plane, part in emitter.periods(rows, pixels, images * depth.outputs):
-            image = plane // depth.outputs
-            first_z = plane % depth.outputs * depth.stride - depth.before
-            for block in emitter.chunks(part, self.block_rows, self.block_multiple):
-                first = block.start // width.outputs
-                count = ceil_div(block.stop, width.outputs) - first
-                tables = row_offsets.at(block.start - first * width.outputs), segment_offsets
-                for start in starts(image, first_z, first, count):
-                    yield PatchBlock(
-                        block.shifted(plane * pixels),
-                        start,
-                        tables=tables,
-                        first_pixel=block.start,
-                        amx_stride=self.amx_stride,
-                    )
+        branches: Iterable[int] = [self.staged]
+        if self.stages_only_ends and not pixel_stride:
+            branches = emitter.cases(height.span(count) - inside.length, (0, 1))
+        for is_staged in branches:
+            yield PatchBlock(
+                pixels.shifted(plane * height.outputs * width.outputs),
+                staged_copy() if is_staged else first_row_at(first_z),
+                tables=(row_offsets.at(pixels.start - first * width.outputs), segment_offsets),
+                first_pixel=pixels.start,
+                amx_stride=self.amx_stride,
+            )
 
     def _stage_by_rows(
         self,

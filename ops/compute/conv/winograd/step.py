@@ -173,12 +173,9 @@ class Winograd(WeightedStep):
             if dynamic:
                 zero_point = dynamic.zero_point_of(emitter, source, image)
             for band in emitter.chunks(part, self.band):
-                tiles = Span(
-                    (image * self.tiles_down + band.start) * self.tiles_across,
-                    band.length * self.tiles_across,
-                )
-                for patches in self.patches.blocks(
-                    emitter, source, tiles, zero_point, self.input_pixel_stride
+                tiles = Span(band.start * self.tiles_across, band.length * self.tiles_across)
+                for patches in self.patches.block_of(
+                    emitter, source, image, tiles, zero_point, self.input_pixel_stride
                 ):
                     yield image, band, patches
 
