@@ -57,18 +57,20 @@ def copy_run(
     def move(at: Value, count: int = piece) -> None:
         (target + at).store((source + (at & source_mask)).load(count))
 
-    if not pieces and piece == ALIGNMENT and not isa.tier.is_arm:
-        # On x86 a store that straddles two cache lines is slow, so all but the ends are aligned.
-        half = piece // 2
-        head = -target.address() & (half - 1)
-        with when(head > 0):
-            move(scalar(0, INT64), half)
+    if not pieces and piece == ALIGNMENT:
+        # The ends take shorter moves. On x86 a store that straddles two cache lines is slow, so a
+        # first move there aligns the pieces.
+        end, head = REGISTER_BYTES, scalar(0, INT64)
+        if not isa.tier.is_arm:
+            end = piece // 2
+            head = -target.address() & (end - 1)
+            with when(head > 0):
+                move(scalar(0, INT64), end)
         whole, rest = quotient(nbytes - head, piece), (nbytes - head) & (piece - 1)
         repeat_if_any(whole, lambda number, _: move(head + number * piece), ())
-        with when(rest > half):
-            move(nbytes - piece, half)
-        with when(rest > 0):
-            move(nbytes - half, half)
+        for after in reversed(range(0, piece, end)):
+            with when(rest > after):
+                move(nbytes - after - end, end)
     elif not pieces:
         cover(nbytes, piece, move)
     first_and_last = [scalar(0, INT64), nbytes - piece]

@@ -27,7 +27,7 @@ class Side(NamedTuple):
     """One side of a transpose. Its runs are adjacent in one tensor, and far apart in the other."""
 
     loop: CopyLoop
-    spacing: Size  # This divides every distance between the far runs.
+    spacing: Size  # This divides the distances between at least half of a tile's far runs.
     offsets: Tensor | None = None  # If given, these replace the loop's far stride, which is 0.
 
 
@@ -45,12 +45,20 @@ def lengthened(loop: CopyLoop, others: list[CopyLoop], far: Literal["source", "t
     while is_joinable(loop) and size < _SHORT_SIDE:
         joinable = filter(is_joinable, others)
         outer = next((each for each in joinable if getattr(each, near) == size * run), None)
-        if outer is None or size * outer.size > _LONGEST_TABLE:
+        if outer is None:
             break
-        others[:] = [each for each in others if each is not outer]
-        axes.insert(0, (outer.size, getattr(outer, far)))
-        size *= outer.size
+        # A loop that would make the table too long gives only some of its iterations.
+        fits = size * outer.size <= _LONGEST_TABLE
+        count = outer.size if fits else math.gcd(outer.size, _SHORT_SIDE)
+        if count == 1:
+            break
+        rest = CopyLoop(outer.size // count, outer.source * count, outer.target * count)
+        at = next(at for at, each in enumerate(others) if each is outer)
+        others[at : at + 1] = [] if fits else [rest]
+        axes.insert(0, (count, getattr(outer, far)))
+        size *= count
     if len(axes) == 1:
         return Side(loop, getattr(loop, far))
-    spacing = math.gcd(*(stride for _, stride in axes))
+    spaced = axes[-1:] if loop.size >= _SHORT_SIDE // 2 else axes
+    spacing = math.gcd(*(stride for _, stride in spaced))
     return Side(CopyLoop(size, **{near: run}), spacing, offset_table(axes, []))

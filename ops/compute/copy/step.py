@@ -30,7 +30,7 @@ from .call import (
 )
 from .loops import CopyLoop, lengthened
 from .move import Move
-from .tiles import WIDEST_PIECE, Tile, run_pieces, special_tile, square_tile
+from .tiles import WIDEST_PIECE, Tile, needs_tiles, run_pieces, special_tile, square_tile
 
 # A column of the grid has this many runs, so that any column holds a whole transpose tile or a
 # whole register.
@@ -206,6 +206,7 @@ class StridedCopy(Step):
             for n, loop in enumerate(loops)
             if _all_equal(self.run, loop.source, self.across.target)
         ]
+        self.keeps_loop_order = not adjacent or adjacent[0] == len(loops) - 1
         # `transposes` and `reverses` are 1 if that kernel runs, and otherwise 0. They are sizes,
         # since whether a whole tile or register fits may be known only at run time.
         self.transposes: Size = 0
@@ -214,7 +215,7 @@ class StridedCopy(Step):
         self.line_offsets: Tensor | None = None
         self.run_offsets: Tensor | None = None
         run_cycles = 1 + estimate(self.run) / 16
-        if adjacent and fixed_or(self.run, WIDEST_PIECE) < WIDEST_PIECE:
+        if adjacent and needs_tiles(self.run, self.across.size):
             self.down = loops.pop(adjacent[0])
             self.tile = self._transposing_tile(loops)
             if self.tile.shuffle:
@@ -222,7 +223,9 @@ class StridedCopy(Step):
             tiles = smaller(self.down.size // self.tile.down, self.across.size // self.tile.across)
             self.transposes = smaller(tiles, 1)
         else:
-            self.down = loops.pop() if loops else CopyLoop()
+            # Longer runs are copied a line at a time. Each line then reads on from where the one
+            # before it stopped, in cache lines that have been loaded or prefetched already.
+            self.down = loops.pop(adjacent[0] if adjacent else -1) if loops else CopyLoop()
             backwards = _all_equal(self.run, -self.across.source, self.across.target)
             if backwards and fixed_or(self.run, 0) in (1, 2, 4):
                 self.reverses = smaller(self.across.size * self.run // REGISTER_BYTES, 1)
@@ -342,7 +345,8 @@ class WholeCopy(StridedCopy):
         window = RowWindow.of_image(self.output)
         # A transpose reorders the loops, and a loop that reads backwards may be turned round.
         reads_forwards = all(provably(stride >= 0) for stride in self.views[0].strides)
-        if not (window and reads_forwards and self.tile.down == self.tile.across == 1):
+        takes_lines_in_order = self.keeps_loop_order and self.tile.down == self.tile.across == 1
+        if not (window and reads_forwards and takes_lines_in_order):
             return None
         image_rows = window.images * window.output_height
         if not provably(self.rows % image_rows == 0):

@@ -27,9 +27,12 @@ _VARIABLE_PIECES = (1, 4, 16, WIDEST_PIECE)
 _LARGEST_TILES = {1: (16, 32), 2: (16, 16), 3: (8, 8), 4: (16, 16), 8: (8, 8)}
 # A transpose of any other runs reads this many neighbours together, to use whole cache lines.
 _LINES_TOGETHER = 8
+# Runs of more than _SHORT_RUN bytes need no tile if a line has at most _CACHED_RUNS of them, since
+# the next line then finds their neighbours still in the cache.
+_SHORT_RUN, _CACHED_RUNS = 16, 256
 # Up to so many channels are interleaved, or taken apart, by shuffles of whole pixels. Those take
 # _PLANE_BYTES of each channel at a time.
-_MAX_CHANNELS, _PLANE_BYTES = 4, 32
+_MAX_INTERLEAVED, _MAX_DEINTERLEAVED, _PLANE_BYTES = 7, 4, 32
 # Lines that are a multiple of so many bytes apart share a few sets of the level 1 cache. A tile
 # then touches only as many as a set is likely to hold.
 _CONFLICTING_STRIDE, _CACHE_WAYS = 1024, 8
@@ -74,6 +77,13 @@ def _side(size: Size, most: int) -> int:
     return half if ceil_div(size, half) * half <= 0.8 * ceil_div(size, most) * most else most
 
 
+def needs_tiles(run: Size, across: Size) -> bool:
+    """Whether a transpose with `across` runs in a line should copy several lines together."""
+    nbytes = fixed_or(run, WIDEST_PIECE)
+    is_long_line = not isinstance(across, int) or across > _CACHED_RUNS
+    return nbytes <= _SHORT_RUN or (nbytes < WIDEST_PIECE and is_long_line)
+
+
 def special_tile(
     run: int, down: Size, across: Size, source_step: Size, target_stride: Size
 ) -> Tile | None:
@@ -82,13 +92,15 @@ def special_tile(
     The strides are a `StridedCall`'s.
     """
     if run not in _LARGEST_TILES:
-        return Tile(None, min(floor_power(fixed_or(down, _LINES_TOGETHER)), _LINES_TOGETHER), 1)
+        lines = fixed_or(down, _LINES_TOGETHER)  # Even tiles leave the last one little to overlap.
+        return Tile(None, ceil_div(lines, ceil_div(lines, _LINES_TOGETHER)), 1)
     if run in (1, 2, 4):
         pixels = _PLANE_BYTES // run
         lines, columns = fixed_or(down, pixels), fixed_or(across, pixels)
-        if lines <= _MAX_CHANNELS < columns and provably(source_step == lines * run):
+        if lines <= _MAX_DEINTERLEAVED < columns and provably(source_step == lines * run):
             return Tile(DeinterleaveCall, lines, _side(across, pixels))
-        if columns <= _MAX_CHANNELS < lines and provably(target_stride == columns * run):
+        is_narrow = columns <= _MAX_INTERLEAVED and lines > max(columns, _MAX_DEINTERLEAVED)
+        if is_narrow and provably(target_stride == columns * run):
             return Tile(InterleavePlanesCall, _side(down, pixels), columns)
     return None
 
@@ -100,9 +112,11 @@ def square_tile(run: int, down: Size, across: Size, source_step: Size, target_st
     per_line, rest = divmod(ALIGNMENT, run)
     fills_lines = not rest and provably(down >= per_line)
     overlaps_little = _side(fixed_or(down, per_line), per_line) == per_line
-    if evicts_reads and fills_lines and overlaps_little and _side(across, widest) > _CACHE_WAYS:
+    evicts_writes = run >= 4 and provably(target_stride % _CONFLICTING_STRIDE == 0)
+    overfills_a_set = _side(across, widest) + evicts_writes > _CACHE_WAYS
+    if evicts_reads and fills_lines and overlaps_little and overfills_a_set:
         return Tile(StagedTransposeCall, per_line, _side(across, widest))
-    if run >= 4 and provably(target_stride % _CONFLICTING_STRIDE == 0):
+    if evicts_writes:
         tallest = widest = _CACHE_WAYS
     if run == 1 and provably(source_step % (_CONFLICTING_STRIDE // 2) == 0):
         tallest = ALIGNMENT  # A source line is evicted before the next tile, so use all of it now.

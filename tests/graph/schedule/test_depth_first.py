@@ -167,3 +167,18 @@ def test_other_planes_are_interleaved_too(dtype, planes, rng, monkeypatch):
     check_guarded(model.build(output), [[random_values(rng, shape, dtype)]], threads=3)
     (group,) = groups
     assert group.parts[0].window.input_planes == planes
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("order", [(2, 1, 0, 3), (0, 2, 1, 3), (1, 2, 0, 3), (2, 0, 1, 3)])
+def test_a_transpose_of_whole_pixels_feeds_bands(order, rng, monkeypatch):
+    """Some of these copies do not write their rows in order, and so must stay out of the group."""
+    groups = force_bands(monkeypatch, band=1)
+    model, shape = Model(), (3, 7, 5, 24)
+    source = model.input(shape, "float32")
+    pixels = model.like(source, [shape[axis] for axis in order])
+    model.add("TRANSPOSE", [source, model.constant(order, "int32")], pixels)
+    first = layers.conv(model, rng, pixels, CHANNELS, (3, 3))
+    output = layers.conv(model, rng, first, CHANNELS, (3, 3))
+    check_guarded(model.build(output), [[random_values(rng, shape, "float32")]], threads=3)
+    assert groups

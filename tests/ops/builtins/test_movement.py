@@ -228,7 +228,7 @@ def test_tensors_that_threads_share(tier, dtype, rng):
 @pytest.mark.parametrize("dtype", WIDTHS)
 def test_each_kind_of_transpose_tile(tier, dtype, rng):
     nodes = Nodes(rng, dtype)
-    for channels in (2, 3, 4, 5, 12, 17):
+    for channels in (2, 3, 4, 5, 7, 12, 17):
         pixels, planes = nodes.source((35, 19, channels)), nodes.source((2, channels, 67))
         nodes.node("TRANSPOSE", [pixels, [1, 0, 2]])
         nodes.node("TRANSPOSE", [pixels, [2, 0, 1]])
@@ -265,9 +265,25 @@ def test_transposes_whose_short_sides_join_other_axes(tier, dtype, rng):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float32"])
+def test_a_short_side_takes_in_part_of_a_long_axis(tier, dtype, rng):
+    nodes = Nodes(rng, dtype)
+    for shape in (8, 4096, 8), (5, 6002, 3), (3, 6001, 5):
+        nodes.node("TRANSPOSE", [nodes.source(shape), [2, 1, 0]])
+    nodes.check(tier)
+
+
+@pytest.mark.parametrize("length", [12, 20, 49, 70, 150])
+def test_transposes_of_runs_that_suit_no_shuffle(tier, length, rng):
+    nodes = Nodes(rng, "int8")
+    for shape in (7, 3, 9), (260, 2, 11):
+        nodes.node("TRANSPOSE", [nodes.source((*shape, length)), [2, 1, 0, 3]])
+    nodes.check(tier)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float32"])
 def test_long_runs_at_every_alignment(tier, dtype, rng):
     nodes = Nodes(rng, dtype)
-    for length in (129, 161, 197):
+    for length in (129, 145, 161, 177, 192, 197):
         source = nodes.source((11, 3, length))
         nodes.node("TRANSPOSE", [source, [1, 0, 2]])
         nodes.node("PAD", [source, [[0, 0], [1, 0], [131, 2]]])
