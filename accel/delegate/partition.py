@@ -284,6 +284,8 @@ class Partition:
         """Make a program the one for the present shapes. If it `is_alone`, drop all others."""
         if is_alone:
             self._programs.clear()
+        if program.plan.has_variables:
+            self.slot["first_due"] = self._recurrence.fewest_runs(program.plan)
         self._programs.add(program)
         self._plans_made += 1
         self.slot["program"] = program.address

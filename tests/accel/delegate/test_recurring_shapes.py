@@ -15,7 +15,7 @@ from variable_models import integers
 
 from tflite_accel import Delegate
 from tflite_accel.cache.subgraphs import CachedSubgraph
-from tflite_accel.delegate import programs, recurrence
+from tflite_accel.delegate import boards, programs, recurrence
 
 pytestmark = pytest.mark.one_tier
 
@@ -62,10 +62,10 @@ class Subject:
         return bool(self.delegate.report().declined)
 
 
-def convolution(dtype="float32"):
+def convolution(dtype="float32", channels=32):
     model, rng = Model(), np.random.default_rng(0)
-    source = model.input((1, 24, 24, 32), dtype, **random_quantization(rng, dtype))
-    return model.build(layers.conv(model, rng, source, 32, (3, 3)))
+    source = model.input((1, 24, 24, channels), dtype, **random_quantization(rng, dtype))
+    return model.build(layers.conv(model, rng, source, channels, (3, 3)))
 
 
 def run_time_filter():
@@ -105,6 +105,17 @@ def test_shapes_that_take_turns_get_plans_ever_more_rarely():
                 subject.image(side)
             made.append(len(seen.plans))
     assert made[DUE - 3] == 0 and made[DUE] == 1 and made[-1] == 2
+
+
+@pytest.mark.parametrize(("side", "runs"), [(3, 4), (8, DUE)])
+def test_a_few_pixels_leave_a_wide_winograd_soonest(side, runs, monkeypatch):
+    monkeypatch.setenv(boards.ALGORITHM_VARIABLE, "winograd_4x4")
+    subject = Subject(convolution(channels=256))
+    subject.run_on((1, 9, 9, 256))
+    subject.run_on((1, side, side, 256), times=runs)
+    assert not subject.has_fixed_plan
+    subject.run_on((1, side, side, 256))
+    assert subject.has_fixed_plan
 
 
 def test_a_large_shape_waits_longer(monkeypatch):
