@@ -87,6 +87,7 @@ class Neon(Isa):
         "smlal_single": SmlalSingle,
         "sadalp": Sadalp,
         "sadalp_in_order": SadalpInOrder,
+        "sadalp_subtracting": Sadalp,
         "smull": Smull,
         "sdot": Sdot,
         "sdot_halves": SdotHalves,

@@ -73,9 +73,9 @@ class Sadalp(Pipelined, NeonMultiplier):
     """smull, smlal and sadalp, which make 16 products in three instructions, on two pipes.
 
     It takes k-groups in pairs. A product from each shares a 16-bit lane, so their two weights must
-    not both be -128. Each vector's smull is followed by the smlal of the vector before it, and by
-    the sadalp of the one before that. A register of weights serves two columns, since smull2 and
-    smlal2 take its upper half.
+    not both be -128, unless the Dot `complements` them and so takes smlsl. Each vector's smull is
+    followed by the smlal of the vector before it, and by the sadalp of the one before that. A
+    register of weights serves two columns, since smull2 and smlal2 take its upper half.
     """
 
     loads_halves = False
@@ -124,6 +124,9 @@ class Sadalp(Pipelined, NeonMultiplier):
             halves = (operand.pieces(8)[column % 2] for operand in operands)
             return call("llvm.aarch64.neon.smull.v8i16", INT16, 8, *halves)
 
+        def combine(second: Value, first: Value) -> Value:
+            return first - second if self.dot.packing.complements else second + first
+
         def reload(index: int, which: int) -> None:
             """Load a register of weights for the next pair, if this product was its last use."""
             k_group, row, column = work[index]
@@ -144,7 +147,7 @@ class Sadalp(Pipelined, NeonMultiplier):
                 (products[index],) = pinned([multiply(index, 0)])
                 reload(index, 0)
             if 0 <= (at := index - 1) < len(work):
-                products[at] = in_order(partial(add, multiply(at, 1)), products[at])
+                products[at] = in_order(partial(combine, multiply(at, 1)), products[at])
                 reload(at, 1)
             if index < len(work):
                 load_next_row(index)

@@ -32,6 +32,9 @@ class Packing(NamedTuple):
     # If set, an int16 operand is split into its low and high bytes, and each gets an accumulator.
     # That operand is the activations if the weights are bytes, and otherwise the weights.
     in_halves: bool = False
+    # If set, each odd k-group holds -1 - w for a weight w, and its products are subtracted. That
+    # also adds the k-group's activations, which the row sums cancel.
+    complements: bool = False
     offset: int = 0  # This is subtracted from each activation, and the bias makes up for it.
     # These say whether an inner product cancels the activations' zero point, and the weights'.
     cancels_zero_points: tuple[bool, bool] = (False, False)
@@ -221,6 +224,11 @@ SADALP = Dot(
     registers=RegisterUse(temporaries=8),
 )
 SADALP_IN_ORDER = SADALP._replace(name="sadalp_in_order")
+# This Dot takes any weights. Two products of bytes can overflow 16 bits in a sum, but never in a
+# difference.
+SADALP_SUBTRACTING = SADALP._replace(
+    name="sadalp_subtracting", packing=SADALP.packing._replace(complements=True)
+)
 # This Dot serves only inner products, where it does not matter which lane gets which product.
 SMULL = Dot("smull", INT8, INT8, kr=4, cycles=Cycles(2), registers=RegisterUse(temporaries=4))
 SDOT = Dot(

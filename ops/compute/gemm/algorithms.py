@@ -43,7 +43,8 @@ class GemmLayer(NamedTuple):
     segments: int
     segment_length: int
     channels: int
-    # These are the activations and the weights. It is None for int4 or blockwise weights.
+    # These are the activations and the weights. It is None for int4 or blockwise weights, and for
+    # those that arrive at run time with a stride along the depth.
     operands: tuple[Tensor, Tensor] | None
     packing_cycles: float = 0  # Packing one matrix takes this long, if that is done at run time.
 
@@ -205,14 +206,15 @@ def _default_cycles(layer: GemmLayer) -> float:
     return _matrix_cycles(layer, layer.dot) + layer.packing_cycles + staging
 
 
-# Only these two can multiply by a matrix that arrives at run time.
+# Only these three can multiply by a matrix that arrives at run time.
 _OUTPUT_STATIONARY = OutputStationary("output_stationary")
+_IN_ORDER = InOrder("in_order", margin=ALWAYS)
 _INNER_PRODUCT = InnerProduct("inner_product", margin=0.95)
-RUNTIME_ALGORITHMS = (_OUTPUT_STATIONARY, _INNER_PRODUCT)
+RUNTIME_ALGORITHMS = (_OUTPUT_STATIONARY, _IN_ORDER, _INNER_PRODUCT)
 GEMM_ALGORITHMS = (
     _OUTPUT_STATIONARY,
     WeightStationary("weight_stationary", margin=ALWAYS),
-    InOrder("in_order", margin=ALWAYS),
+    _IN_ORDER,
     Amx("amx"),
     LongKGroups("long_k_groups", margin=0.95),
     _INNER_PRODUCT,

@@ -99,7 +99,7 @@ def plan_blocks(
         and highest(rows_per_fetch) >= _MIN_PREFETCHING_ROWS
         and lowest(rows_per_fetch) <= _MAX_PREFETCHING_ROWS
     )
-    row_sums = patches.max_rows * tier.lanes * INT32.itemsize if layout.weight_offset else 0
+    row_sums = patches.max_rows * tier.lanes * INT32.itemsize if layout.has_row_terms else 0
     macs = geometry.rows * layout.channels * geometry.taps * geometry.channels
     window = None
     if is_one(geometry.depth.size) and is_one(geometry.depth.outputs):

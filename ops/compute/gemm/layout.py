@@ -46,6 +46,11 @@ class PanelLayout(NamedTuple):
     def is_compressed(self) -> bool:
         return self.dtype != self.dot.weight
 
+    @property
+    def has_row_terms(self) -> bool:
+        """Whether the packed weights add a multiple of each row's activations to its sums."""
+        return bool(self.weight_offset) or self.dot.packing.complements
+
     def channel_at(self, panel: Size) -> Size:
         """Return the first output channel of a panel, or the end of the last panel."""
         first, *last = self.runs
@@ -92,8 +97,8 @@ class Panels(NamedTuple):
     layout: PanelLayout
     channel_layout: ChannelLayout
     packed: list[Tensor]
-    # If the weights have an offset, this panel is filled with it. Multiplying a row by this panel
-    # gives the term that cancels the offset.
+    # If the layout `has_row_terms`, multiplying a row by this panel gives the row's term. The panel
+    # is filled with the weights' offset.
     row_sum_panel: Tensor | None = None
     outliers: tuple[Tensor, Tensor] | None = None  # These come from `pack_outliers`.
     # If the weights are read where they lie, this views the one tensor as [..., channel, depth].

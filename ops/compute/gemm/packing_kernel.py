@@ -20,6 +20,7 @@ from ...simd.vector import (
     Pointer,
     Value,
     concatenate,
+    interleave,
     minimum,
     repeat,
     scalar,
@@ -48,6 +49,8 @@ def pack_panels(
     vectors = ceil_div(columns_per_panel, lanes)
     width = vectors * lanes
     k_group_size = width * dot.kr
+    together = dot.packing.k_group_multiple  # The Dot takes so many k-groups at a time.
+    word = f"uint{8 * dot.kr * dot.weight.itemsize}"  # One column's k-group moves as a word.
 
     def to_weight_type(args: PackPanelsCall, values: Value) -> Value:
         return values if dot.is_bytewise else convert(values, args.zero_point, dot.weight)
@@ -77,8 +80,6 @@ def pack_panels(
         args: PackPanelsCall, source: Pointer, first: Value, k_groups: Value, panel: Pointer
     ) -> None:
         length = square * dot.kr
-        word = f"uint{8 * dot.kr * dot.weight.itemsize}"  # One column's k-group moves as a word.
-
         squares = quotient(k_groups + (square - 1), square)
 
         def pack_columns(start: Value, group: Value, _: None) -> None:
@@ -109,17 +110,24 @@ def pack_panels(
     def sum_columns(
         args: PackPanelsCall, first: Value, k_groups: Value, panel: Pointer, bias: Pointer
     ) -> None:
-        """Store the bias that cancels the left operand's zero point."""
-        quads = dot.kr // 4  # Each column has this many lanes, which each sum four bytes.
+        """Store the bias that cancels the left operand's zero point.
 
-        def add_k_group(k_group: Value, accumulators: list[Value]) -> list[Value]:
-            start = panel + k_group * k_group_size
-            return [
-                isa.add_quads(total, (start + 4 * lanes * number).load(4 * lanes))
-                for number, total in enumerate(accumulators)
-            ]
+        If the Dot complements its odd k-groups, that is done here, as each is summed.
+        """
+        # Each column has this many lanes, which each sum four bytes.
+        quads = together * dot.kr // 4
 
-        sums = concatenate(repeat(k_groups, add_k_group, [isa.zeros(dot)] * (vectors * quads)))
+        def add_k_groups(index: Value, accumulators: list[Value]) -> list[Value]:
+            start = panel + index * together * k_group_size
+            loaded = start.load(k_group_size)
+            if dot.packing.complements:
+                odd = (start + k_group_size).load(k_group_size)
+                (start + k_group_size).store(~odd)
+                loaded = interleave(loaded.view(word), odd.view(word)).view(dot.weight)
+            return [*map(isa.add_quads, accumulators, loaded.pieces(4 * lanes))]
+
+        zeros = [isa.zeros(dot)] * (vectors * quads)
+        sums = concatenate(repeat(quotient(k_groups, together), add_k_groups, zeros))
         totals = sum((sums[first::quads] for first in range(1, quads)), sums[::quads])
         zero_point_sum = (args.depth * args.zero_point).astype(INT32)
         for at, total in enumerate(totals.pieces(lanes)):
@@ -130,7 +138,7 @@ def pack_panels(
 
     @tile
     def pack_panel(args: PackPanelsCall, number: Value) -> None:
-        k_groups = quotient(args.depth + (dot.kr - 1), dot.kr)
+        k_groups = quotient(args.depth + (together * dot.kr - 1), together * dot.kr) * together
         panel = args.target + number * k_groups * k_group_size
         matrix = number / args.panels
         first = number % args.panels * width

@@ -208,11 +208,13 @@ def pack_block_scales(scales: Array, layout: PanelLayout, lanes: int) -> Tensor:
 
 
 def row_sum_panel(layout: PanelLayout, length: Size, lanes: int) -> Tensor | None:
-    """Return a panel whose every weight is the weight offset, or None if that is zero."""
-    if not layout.weight_offset:
+    """Return a panel whose every weight is the weight offset, or None if no row needs it."""
+    if not layout.has_row_terms:
         return None
     panel = zeros((1, 1, layout.segments, int(layout.k_groups), lanes, layout.dot.kr), INT8)
     _arrange(np.full((1, lanes, layout.segments, int(length)), layout.weight_offset), panel.value)
+    if layout.dot.packing.complements:
+        panel.value[:, :, :, 1::2] ^= -1
     return panel
 
 

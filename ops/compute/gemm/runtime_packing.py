@@ -17,7 +17,7 @@ from ...core.sizes import (
     varies,
 )
 from ...core.tensor import Tensor
-from ...target.dots import Dot
+from ...target.dots import SADALP, SADALP_SUBTRACTING, Dot
 from ...target.tiers import Target, Tier
 from ..copy.layout import Layout
 from ..copy.progression import offset_of
@@ -62,11 +62,36 @@ def _choose_dot(tier: Tier, weights: Weights, left: Tensor, depth: Size) -> Dot:
         return tier.floats
     if left.dtype == INT16:
         return tier.shorts_for(right.dtype)
-    # A Dot that adds two products in 16 bits is safe only for weights that can be checked at load.
-    # A zero point needs a constant panel for the row sums, and so a fixed depth.
-    if tier.bytes and tier.bytes.packing.k_group_multiple == 1 and right.dtype == INT8:
-        return tier.shorts if right.zero_point and varies(depth) else tier.bytes
-    return tier.shorts
+    if not tier.bytes or right.dtype != INT8:
+        return tier.shorts
+    # These weights cannot be checked at load for a pair that would overflow SADALP's 16 bits.
+    dot = SADALP_SUBTRACTING if tier.bytes is SADALP else tier.bytes
+    # The row sums need a constant panel, and so a fixed depth.
+    has_row_terms = right.zero_point or dot.packing.complements
+    return tier.shorts if has_row_terms and varies(depth) else dot
+
+
+def _choose_loop(
+    target: Target, dot: Dot, weights: Weights, source: RuntimeMatrices, rows: int
+) -> Dot:
+    """Return the Dot of the cheapest inner loop. A variable depth keeps the default's."""
+    _, channels, depth = source.shape
+    if varies(depth):
+        return dot
+    count = fixed_or(channels, _TYPICAL_CHANNELS)
+    layer = GemmLayer(
+        target,
+        dot,
+        weight_type=dot.weight,
+        is_known=False,
+        rows=rows,
+        segments=1,
+        segment_length=int(depth),
+        channels=count,
+        operands=(source.left, weights.tensor) if has_rows(source.right.swapped()) else None,
+        packing_cycles=count * int(depth) * target.costs.gemm.transposing / dot.kr,
+    )
+    return choose(RUNTIME_ALGORITHMS, layer, target.algorithm).build(layer)
 
 
 def pack_at_run_time(
@@ -76,26 +101,13 @@ def pack_at_run_time(
     tier = target.tier
     matrices, channels, depth = source.shape
     dot = _choose_dot(tier, weights, source.left, depth)
-    if has_rows(columns := source.right.swapped()) and not varies(depth):
-        count = fixed_or(channels, _TYPICAL_CHANNELS)
-        layer = GemmLayer(
-            target,
-            dot,
-            weight_type=dot.weight,
-            is_known=False,
-            rows=rows,
-            segments=1,
-            segment_length=int(depth),
-            channels=count,
-            operands=(source.left, weights.tensor),
-            packing_cycles=count * int(depth) * target.costs.gemm.transposing / dot.kr,
-        )
-        chosen = choose(RUNTIME_ALGORITHMS, layer, target.algorithm).build(layer)
-        if chosen.loop.along_depth:
-            return unpacked_panels(target, chosen, columns, 1, rows)
+    looping_dot = _choose_loop(target, dot, weights, source, rows)
+    if looping_dot.loop.along_depth:
+        return unpacked_panels(target, looping_dot, source.right.swapped(), 1, rows)
     in_floats = weights.tensor.dtype == dot.weight == FLOAT32
     if in_floats and has_rows(source.right) and rows <= _ONE_TILE_ROWS and not varies(channels):
         return row_major_panels(target, dot, source.right, rows)
+    dot = looping_dot
     weight_offset = weights.tensor.zero_point if dot.is_bytewise else 0
     layout = lay_out(target, dot, dot.weight, rows, (channels, 1, depth), weight_offset)
     widths = [round_up(run.width, tier.lanes) for run in layout.runs]

@@ -1,7 +1,7 @@
 """How a GEMM tile's accumulators start, for each of its rows.
 
 A row's term is the sum of its inputs times the offset that was added to all the weights.
-Subtracting it cancels that offset.
+Subtracting it cancels that offset. If the Dot complements weights, it cancels what that adds too.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from .call import GemmCall
 
 
 def row_terms(isa: Isa, args: GemmCall, rows: Sequence[Value]) -> list[Value]:
-    """Load each row's term. The list is empty if the weights have no offset."""
+    """Load each row's term. The list is empty if the weights need none."""
     if args.row_terms is None:
         return []
     return [(args.row_terms + row * isa.lanes).load(isa.lanes) for row in rows]

@@ -253,7 +253,7 @@ class Gemm(WeightedStep):
     ) -> Ref | None:
         """Emit a GEMM for each row's sum times the weight offset, and return where those lie.
 
-        The main GEMM subtracts them. Return None if the weights have no offset.
+        The main GEMM subtracts them. Return None if the weights need no such terms.
         """
         if not (panel := self.panels.row_sum_panel):
             return None

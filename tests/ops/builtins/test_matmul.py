@@ -8,6 +8,7 @@ from models import Model, random_quantization, random_values
 from oracle import accelerated, assert_same, check, reference, run
 from planning import watching
 
+from tflite_accel.delegate import boards
 from tflite_accel.ops.compute.gemm import panels
 
 pytestmark = pytest.mark.every_tier  # The edges of tiles differ by tier.
@@ -72,6 +73,20 @@ def test_batch_matmul(tier, dtype, constant, batches, rng):
         "BATCH_MATMUL", [left, right], output, "BatchMatMul", adjX=adjoint_left, adjY=adjoint_right
     )
     check(model.build(output), tier, threads=2)
+
+
+@pytest.mark.parametrize("adjoint", [False, True])
+@pytest.mark.parametrize(("depth", "zero_point"), [(1, 0), (6, -128), (17, 127), (32, 0), (43, 5)])
+def test_run_time_bytes_at_their_extremes(tier, adjoint, depth, zero_point, rng, monkeypatch):
+    """Two products of -128 overflow a 16-bit sum, and a matrix that is an input may hold any."""
+    monkeypatch.setenv(boards.ALGORITHM_VARIABLE, "output_stationary")
+    model, shapes = Model(), [(2, 11, depth), (2, 21, depth) if adjoint else (2, depth, 21)]
+    left = model.input(shapes[0], "int8", scale=0.01, zero_point=-3)
+    right = model.input(shapes[1], "int8", scale=0.01, zero_point=zero_point)
+    output = model.tensor([1], "int8", scale=0.02 * depth)
+    model.add("BATCH_MATMUL", [left, right], output, "BatchMatMul", adjY=adjoint)
+    inputs = [rng.choice(np.int8([-128, -128, 127, 1]), shape) for shape in shapes]
+    check(model.build(output), tier, inputs, threads=2)
 
 
 @pytest.mark.parametrize("source", [[np.inf, np.inf], [np.nan, 1], [3e38, 3e38]])

@@ -46,6 +46,7 @@ from tflite_accel.ops.target.dots import (
     FMLA_IN_ORDER,
     SADALP,
     SADALP_IN_ORDER,
+    SADALP_SUBTRACTING,
     SMLAL,
     SMLAL_SINGLE,
     VPDPBUSD,
@@ -482,6 +483,8 @@ def check_multiply(cpu, rng, dot, k_groups, vectors, rows=4, name="multiply_tile
         for array in (panel, weights):
             first, second = np.moveaxis(array.reshape(len(array), k_groups // 2, 2, -1), 2, 0)
             second += (first == -128) & (second == -128)
+    if dot.packing.complements:
+        weights.reshape(len(weights), k_groups // 2, 2, -1)[:, :, 1] *= -1
 
     left = np.stack(values, 1)[..., :depth]
     right = weights.reshape(-1, k_groups, channels, dot.kr).swapaxes(2, 3)
@@ -493,11 +496,14 @@ def check_multiply(cpu, rng, dot, k_groups, vectors, rows=4, name="multiply_tile
         sums = [left @ (right & 255), left @ (right >> 8)] if halves == 2 else [left @ right]
     expected = (np.stack(start_values, 1) + np.concatenate(sums, -1)).astype(dot.accumulator)
     arguments = dot, list(starts), [*map(memory, sources)], memory(panel), k_groups
-    has_portable = not splits_activations(dot) and dot.weight != BFLOAT16 and dot.kr < 16
+    is_plain = not (splits_activations(dot) or dot.packing.complements)
+    has_portable = is_plain and dot.weight != BFLOAT16 and dot.kr < 16
     check(cpu, name, *arguments, expected=expected, has_portable=has_portable)
 
 
-PIPELINED_DOTS = {dot.name: dot for dot in (SADALP, SADALP_IN_ORDER, FMLA_IN_ORDER)}
+PIPELINED_DOTS = {
+    dot.name: dot for dot in (SADALP, SADALP_IN_ORDER, SADALP_SUBTRACTING, FMLA_IN_ORDER)
+}
 
 
 @holds("preload", "iterate")

@@ -58,6 +58,20 @@ def test_variable_rows_take_ragged_tiles(compare, force, depth, channels, rng):
     assert "ragged=True" in repr(seen.kernels)
 
 
+@pytest.mark.parametrize("adjoint", [False, True])
+@pytest.mark.parametrize(("rows", "depth", "channels"), [(9, 3, 7), (13, 5, 16), (11, 43, 45)])
+def test_a_matrix_that_arrives_at_run_time(compare, force, adjoint, rows, depth, channels, rng):
+    model = Model()
+    shapes = (2, rows, depth), (2, channels, depth) if adjoint else (2, depth, channels)
+    operands = [model.input(shape, "float32") for shape in shapes]
+    output = model.tensor([1], "float32")
+    model.add("BATCH_MATMUL", operands, output, "BatchMatMul", adjY=adjoint)
+    force("in_order")
+    with watching() as seen:
+        compare(model.build(output), [random_values(rng, shape, "float32") for shape in shapes])
+    assert dots_in(seen) == {"fmla_in_order"}
+
+
 @pytest.mark.parametrize("is_constant", [True, False])
 def test_each_segment_of_a_window_starts_the_pipeline_anew(compare, force, is_constant, rng):
     model, feed = Model(), None if is_constant else []
