@@ -21,7 +21,7 @@ from ..window import Axis
 from .call import SLIDING_CHANNELS
 from .dilated_row import DilatedRow
 from .step import Depthwise
-from .strategies import Problem, SlidingStrategy, Strategy, TiledStrategy
+from .strategies import FEW_TAPS, Problem, SlidingStrategy, Strategy, TiledStrategy
 
 _WIDEST_FILTER = 64  # The kernels unroll a filter row.
 # An int16 times an int8 is up to 2**22, so 512 such products could overflow an int32.
@@ -29,6 +29,8 @@ _MAX_INT16_TAPS = 511
 _MAX_SLIDING_TAPS = 3  # A larger filter, along either axis, does not fit the registers.
 _IN_ORDER_TAPS = 3  # Each tap is a stream, and an in-order core's prefetcher follows only a few.
 _PAGE_BYTES = 4096  # Lines that are a multiple of this apart share a few sets of the level 1 cache.
+# On x86, lattices do as well on a shorter row, which stays cached, or on wider pixels.
+_LONG_ROW_ELEMENTS, _NARROW_CHANNELS = 1 << 15, 128
 
 
 @dataclass
@@ -151,7 +153,17 @@ class DilatedRowInMemoryOrder(DepthwiseAlgorithm):
         return int(width.size) >= int(width.extent) and _TILED.applies(layer)
 
     def cost(self, layer: DepthwiseConvolution) -> float:
-        return 0 if layer.target.tier.is_arm and self._pays_on_arm(layer) else UNPROFITABLE
+        pays = self._pays_on_arm if layer.target.tier.is_arm else self._pays_on_x86
+        return 0 if pays(layer) else UNPROFITABLE
+
+    def _pays_on_x86(self, layer: DepthwiseConvolution) -> bool:
+        """It has been timed only on AVX2, where it wins on a long row of narrow float pixels."""
+        target, source = layer.target, layer.source
+        if target.tier.name != "avx2" or source.dtype.kind != "f":
+            return False
+        is_long = int(layer.width.size) * layer.problem.channels >= _LONG_ROW_ELEMENTS
+        is_narrow = layer.problem.channels <= _NARROW_CHANNELS
+        return is_long and is_narrow and int(layer.width.taps) <= FEW_TAPS
 
     def _pays_on_arm(self, layer: DepthwiseConvolution) -> bool:
         width, problem, in_order = layer.width, layer.problem, layer.target.costs.in_order

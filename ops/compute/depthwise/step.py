@@ -71,8 +71,9 @@ class Depthwise(WeightedStep):
         pixel_bytes = self.channels * (source.dtype.itemsize * width.stride + output.dtype.itemsize)
         fitting = target.memory.level1_bytes // 2 // int(pixel_bytes)
         lattices = self._lattices_in_a_strip()
-        self.strip_pixels = max(fitting, strategy.shortest_strip * lattices)
-        self.in_strips = is_one(height.outputs) and not provably(width.outputs <= self.strip_pixels)
+        short_strip = max(fitting, strategy.shortest_strip * lattices)
+        self.strip_pixels = max(short_strip, fitting * strategy.strip_scale)
+        self.in_strips = is_one(height.outputs) and not provably(width.outputs <= short_strip)
         # A column that runs as a row keeps its neighbours' idea of a row, which is one pixel.
         is_column = is_one(height.size) and not is_one(source.shape[1])
         if self.in_strips or is_column:

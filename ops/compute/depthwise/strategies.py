@@ -40,7 +40,10 @@ _MAX_PIXELS = 8  # This limit on a tile's pixels is an estimate.
 # In an image, a tile of one pixel has too many loads with more rows, and too little work with fewer
 # channels.
 _MAX_STREAMED_ROWS, _MIN_STREAMED_CHANNELS = 3, 32
-_FEW_TAPS = 3  # On AVX2, a filter of one row with at most this many takes the widest block.
+FEW_TAPS = 3  # On AVX2, a filter of one row with at most this many takes the widest block.
+# The kernel that reads in place passes over a strip once. On x86 it takes so little time for a
+# short one that the plan's own code between two calls would show.
+_X86_STRIP_SCALE = 8
 _TYPICAL_WIDTH = 56  # This stands in for a variable output width when the tile is chosen.
 # Pixels that are a multiple of this many lines apart fall into few sets of the level 1 cache. On
 # Arm, the wide blocks that avoid the harm lose as often as they win.
@@ -94,6 +97,7 @@ class Strategy:
     reading_cycles = 0.0  # This is the cost of reading the whole input, beyond `pixel_cycles`.
     row_multiple = 1
     shortest_strip = 32  # This many pixels of a row repay loading each block's filter.
+    strip_scale = 1  # A strip may be this many times as long as fits the level 1 cache.
     scratch: Size = 0
 
     def __init__(self, problem: Problem) -> None:
@@ -159,6 +163,7 @@ class TiledStrategy(Strategy):
         self.interleaves = dot.kr > 1 or dot.activation != problem.source.dtype
         if not self.interleaves:  # One instruction can load a power of two of the lanes.
             self.overreads = (block % tier.lanes).bit_count() > 1
+            self.strip_scale = 1 if tier.is_arm else _X86_STRIP_SCALE
         else:
             ring_rows = (k_groups - 1) * dot.kr // interleave_step + 1
             column_bytes = round_up(block, tier.lanes) * dot.kr * dot.activation.itemsize
@@ -188,7 +193,9 @@ class TiledStrategy(Strategy):
             # A tile cannot afford to fetch a cache line for half of it if it has few multiplies, or
             # if its own pixels evict the line before the next block reads the other half.
             blocks = {block for block in blocks if block >= line}
-        is_short_row = problem.filter_height == 1 and int(width.taps) <= _FEW_TAPS
+        # `DilatedRow` shows a filter of one row as a column.
+        is_line = problem.filter_height == 1 or problem.is_one_row
+        is_short_row = is_line and problem.filter_height * int(width.taps) <= FEW_TAPS
         if tier.name == "avx2" and is_short_row and channels % max(blocks) == 0:
             # So few multiplies do not hide a tile's addressing, or its many streams of pixels.
             blocks = {max(blocks)}

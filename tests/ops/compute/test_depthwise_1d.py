@@ -102,6 +102,14 @@ def test_a_dilated_row_in_slices_of_channels(force, dilated_rows, monkeypatch, d
     assert groups and dilated_rows
 
 
+@pytest.mark.tiers("avx2")
+@pytest.mark.parametrize(("length", "in_memory_order"), [(5000, True), (300, False)])
+def test_avx2_reads_a_long_row_of_floats_in_order(tier, dilated_rows, length, in_memory_order, rng):
+    model, source = start(rng, "float32", (1, 1, length, 32))
+    check(model.build(layers.depthwise(model, rng, source, (1, 3), dilation=2)), tier, threads=2)
+    assert bool(dilated_rows) == in_memory_order
+
+
 @pytest.mark.tiers("neon")
 def test_an_in_order_core_prefetches_the_next_strip(compare, dilated_rows, monkeypatch, rng):
     monkeypatch.setattr(host, "in_order", lambda: True)
